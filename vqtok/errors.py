@@ -1,0 +1,41 @@
+"""The errors that vqtok raises on purpose. Each message is one line for a user to act on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class VqtokError(Exception):
+    """Work failed because of its input or its surroundings."""
+
+
+class UsageError(VqtokError):
+    """The options contradict each other, or a needed one is missing."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Another library's error as a clause that fits in one line."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return " ".join(text.split())[:200].rstrip(".")
+
+
+def first_problem(error: "ValidationError") -> str:
+    """The first failed field of a validated record, as 'field: reason'."""
+    problem = error.errors()[0]
+    field = ".".join(str(part) for part in problem["loc"])
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{field}: {reason[0].lower()}{reason[1:]}" if field else reason
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turn the operating system's refusal to read into an error that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise VqtokError(
+            f"{name}: cannot be read ({cause_of(error)}). Check the path and its permissions."
+        ) from error

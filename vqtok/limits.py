@@ -1,0 +1,16 @@
+"""Stated limits, checked from headers before anything large is allocated."""
+
+from vqtok.errors import VqtokError
+
+MAX_PIXELS = 256_000_000
+MAX_CODEBOOK_SIZE = 1 << 20
+MAX_PARAMETERS = 256_000_000
+MAX_TEXT_BYTES = 1 << 20
+
+
+def check_pixels(name: object, width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise VqtokError(
+            f"{name}: {width}x{height} is {width * height:,} pixels, over the limit of "
+            f"{max_pixels:,}. Raise it with --max-pixels if you have the memory."
+        )

@@ -1,0 +1,66 @@
+"""Encoder, quantizer and decoder as one module."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vqtok.config import ModelConfig
+from vqtok.nn.codebook import CodebookUpdate
+from vqtok.nn.networks import Decoder, Encoder
+from vqtok.nn.quantizers import Cosine, FiniteScalarQuantizer, Quantized, Quantizer, VectorQuantizer
+
+
+class Autoencoder(nn.Module):
+    """Without a `quantizer` made for training, it gets one whose codebook stays as loaded."""
+
+    def __init__(self, config: ModelConfig, quantizer: Quantizer | None = None) -> None:
+        super().__init__()
+        self.config = config
+        stride, dim = config.stride, config.latent_dim
+        self.encoder = Encoder(stride, config.encoder_widths, config.encoder_blocks, dim)
+        self.decoder = Decoder(stride, config.decoder_widths, config.decoder_blocks, dim)
+        self.quantizer = quantizer or fixed_quantizer(config)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Quantized]:
+        """(N, 3, H, W) in −1..1, with H and W multiples of the stride -> its reconstruction."""
+        quantized = self.quantizer(self.encoder(pixels))
+        return self.decoder(quantized.codes), quantized
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """What a model file holds: the parameters, without any training state."""
+        return {
+            name: parameter.detach().cpu().contiguous().numpy().copy()
+            for name, parameter in self.named_parameters()
+        }
+
+    @torch.no_grad()
+    def load_weights(self, weights: dict[str, np.ndarray]) -> None:
+        """Raises ValueError unless `weights` has exactly this network's names and shapes."""
+        parameters = dict(self.named_parameters())
+        expected = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+        if expected != {name: values.shape for name, values in weights.items()}:
+            raise ValueError("its weights do not fit its config")
+        for name, parameter in parameters.items():
+            parameter.copy_(torch.tensor(weights[name]))
+        if isinstance(self.quantizer, VectorQuantizer):
+            self.quantizer.started.fill_(True)
+
+
+def fixed_quantizer(config: ModelConfig) -> Quantizer:
+    if config.levels:
+        return FiniteScalarQuantizer(config.levels)
+    lookup = Cosine() if config.lookup == "cosine" else None
+    return VectorQuantizer(
+        config.codebook_size, config.latent_dim, update=CodebookUpdate(), gamma=0, lookup=lookup
+    )
+
+
+def to_unit_range(pixels: Tensor) -> Tensor:
+    """(N, H, W, 3) uint8 -> (N, 3, H, W) in −1..1, channels last in memory."""
+    return pixels.contiguous().permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+
+
+def to_levels(pixels: Tensor) -> Tensor:
+    """(N, 3, H, W) in about −1..1 -> (N, H, W, 3) uint8."""
+    return (pixels + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
