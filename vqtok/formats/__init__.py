@@ -1,0 +1,1 @@
+"""Files: bytes in, arrays out. Nothing here imports torch."""

@@ -1,0 +1,67 @@
+"""The record that gives a token folder or a pack one model and one set of settings."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from vqtok.config import CodebookSize, Stride
+from vqtok.errors import VqtokError, reading
+from vqtok.formats.atomic import write_bytes
+from vqtok.formats.records import Part, Record
+from vqtok.formats.tokens import ModelName, Positive, Preprocessing, TokenInfo
+
+PACK_INDEX = "vqtok-pack.json"
+FOLDER_RECORD = ".vqtok.json"
+_FLAGS = {"--size": "resize", "--background": "background", "--frame": "frame"}
+
+Layout = Literal["npy", "safetensors", "bare npy", "bare safetensors", "pack"]
+
+
+class ShardEntry(Part):
+    file: Annotated[str, Field(pattern=r"^shard-[0-9a-f-]{1,40}\.safetensors$")]
+    samples: Positive
+
+
+class Collection(Record):
+    KIND: ClassVar[str] = "collection"
+
+    layout: Layout
+    model: ModelName
+    stride: Stride
+    codebook_size: CodebookSize
+    preprocessing: Preprocessing
+    # A token folder's: a hash of where its images were, to tell a changed image from a namesake.
+    inputs: str = ""
+    # A pack's.
+    finished: bool = True
+    shards: tuple[ShardEntry, ...] = ()
+
+    def save(self, folder: Path) -> None:
+        name = PACK_INDEX if self.layout == "pack" else FOLDER_RECORD
+        write_bytes(folder / name, self.to_json().encode(), durable=True)
+
+    def check_same(self, found: "Collection | TokenInfo", where: object) -> None:
+        """Refuse to mix this job's tokens with ones made another way, naming the difference."""
+        pairs: list[tuple[str, object, object]] = []
+        if found.model.fingerprint != self.model.fingerprint:
+            pairs.append(("model", found.model, self.model))
+        if isinstance(found, Collection):
+            pairs.append(("format", found.layout, self.layout))
+        for flag, key in _FLAGS.items():
+            old, new = (getattr(x.preprocessing, key) for x in (found, self))
+            pairs.append((flag, old or "none", new or "none"))
+        differences = [f"{name} {old}, not {new}" for name, old, new in pairs if old != new]
+        if differences:
+            raise VqtokError(
+                f"{where}: was made with {'; '.join(differences)}. "
+                "Use the same settings, or another -o."
+            )
+
+
+def read_collection(folder: Path) -> Collection | None:
+    for path in (folder / PACK_INDEX, folder / FOLDER_RECORD):
+        with reading(path):
+            if path.is_file():
+                return Collection.from_json(path.read_bytes(), path)
+    return None

@@ -1,0 +1,102 @@
+"""The JSON record by which every vqtok file describes itself, and its safetensors container."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import safetensors.numpy
+from pydantic import BaseModel, ConfigDict, ValidationError
+from safetensors import SafetensorError, safe_open
+
+from vqtok.errors import VqtokError, cause_of, first_problem, reading
+
+METADATA_KEY = "vqtok"
+INTEGER_DTYPES = {f"{k.upper()}{8 * size}": f"<{k}{size}" for k in "iu" for size in (1, 2, 4, 8)}
+_KINDS = {
+    "tokens": ("a token file", "Give it to decode or stats as an input."),
+    "model": ("a model", "Name it with -m."),
+    "checkpoint": ("a training checkpoint", "Continue it with train --resume."),
+    "shard": ("one shard of a pack", "Give the pack's folder."),
+    "collection": ("the index of a token folder or pack", "Give the folder."),
+}
+
+
+class Part(BaseModel):
+    """Unknown keys are ignored, so a later release can add some."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Record(Part):
+    KIND: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+
+    def to_json(self) -> str:
+        fields = {"kind": self.KIND, "format_version": self.VERSION, **self.model_dump()}
+        return json.dumps(fields, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes, name: object) -> Self:
+        try:
+            fields = json.loads(text)
+            kind, version = fields["kind"], fields["format_version"]
+            if type(version) is not int or version < 1:
+                raise ValueError
+            actual, advice = _KINDS[kind] if version <= cls.VERSION else ("", "")
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise damaged(name, "its vqtok metadata is unreadable") from None
+        if version > cls.VERSION:
+            raise VqtokError(
+                f"{name}: has format version {version}, and this vqtok reads up to "
+                f"{cls.VERSION}. Upgrade vqtok."
+            )
+        if kind != cls.KIND:
+            raise VqtokError(f"{name}: is {actual}, not {_KINDS[cls.KIND][0]}. {advice}")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise damaged(name, first_problem(error)) from None
+
+
+def damaged(name: object, cause: str) -> VqtokError:
+    return VqtokError(f"{name}: the file is damaged ({cause}). Restore it, or make it again.")
+
+
+def safetensors_bytes(tensors: dict[str, np.ndarray], record: Record | None) -> bytes:
+    # One key only: safetensors orders several at random, and equal files should be equal bytes.
+    metadata = {METADATA_KEY: record.to_json()} if record else None
+    contiguous = {name: np.asarray(values, order="C") for name, values in tensors.items()}
+    return safetensors.numpy.save(contiguous, metadata)
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[tuple[Any, str | None]]:
+    """The memory-mapped file and its vqtok metadata, if it has any."""
+    with reading(path), path.open("rb") as raw:
+        if not raw.read(1):
+            raise VqtokError(f"{path}: the file is empty. Copy or write it again.")
+    try:
+        file = safe_open(path, framework="np")
+    except (SafetensorError, OSError, UnicodeError) as error:
+        raise VqtokError(
+            f"{path}: truncated, damaged or not a safetensors file ({cause_of(error)}). "
+            "Check the path, or copy it again."
+        ) from error
+    with file:
+        yield file, (file.metadata() or {}).get(METADATA_KEY)
+
+
+def map_tensors(path: Path, names: Iterable[str]) -> list[np.ndarray]:
+    """Integer tensors of a validated file, as views of one mapping. The library only copies."""
+    with reading(path):
+        data = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start].tobytes())
+    tensors = []
+    for entry in (header[name] for name in names):
+        flat = data[start:][slice(*entry["data_offsets"])].view(INTEGER_DTYPES[entry["dtype"]])
+        tensors.append(flat.reshape(entry["shape"]) if flat.size else flat)
+    return tensors

@@ -1,0 +1,73 @@
+"""Tokens wherever they are stored: in files, folder trees or packs."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vqtok.errors import VqtokError
+from vqtok.formats.collection import PACK_INDEX
+from vqtok.formats.discovery import input_names, walk
+from vqtok.formats.packs import Pack
+from vqtok.formats.sources import suffix_of
+from vqtok.formats.tokens import TOKEN_SUFFIXES, TokenInfo, Tokens, read_token_array
+
+
+class StoredTokens(NamedTuple):
+    name: str  # relative path within the job
+    label: str  # where a user would look for it
+    grids: np.ndarray  # (h, w), or (N, h, w) for a bare batch
+    info: TokenInfo | None
+    pack: Path | None = None
+
+    def samples(self) -> Iterator[Tokens]:
+        for grid in self.grids.reshape(-1, *self.grids.shape[-2:]):
+            yield Tokens(grid, self.info)
+
+
+def find_tokens(
+    paths: Sequence[Path], shape: tuple[int, int] | None, max_pixels: int
+) -> Iterator[StoredTokens | VqtokError]:
+    """An unreadable file is yielded as its error, so that a job can name it and go on."""
+    found = False
+    for name, path in token_paths(paths):
+        found = True
+        if path.is_dir():
+            yield from _pack_tokens(Pack(path), name)
+            continue
+        try:
+            yield StoredTokens(name, str(path), *read_token_array(path, shape, max_pixels))
+        except VqtokError as error:
+            yield error
+    if not found:
+        raise VqtokError(
+            f"{', '.join(map(str, paths))}: no token files found. "
+            "Give .npy or .safetensors files, folders of them, or a pack."
+        )
+
+
+def token_paths(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Each token file with its name, and each pack's folder with the prefix of its names."""
+    for path, name in zip(paths, input_names(paths), strict=True):
+        if not path.is_dir():
+            yield name, path
+            continue
+        for folder in walk(path, "" if len(paths) == 1 else f"{name}/"):
+            if folder.problem:
+                raise VqtokError(folder.problem)
+            if PACK_INDEX in folder.files:
+                yield folder.prefix, Path(folder.path)
+                continue
+            for file in folder.files:
+                if suffix_of(file) in TOKEN_SUFFIXES:
+                    yield folder.prefix + file, Path(folder.path, file)
+
+
+def _pack_tokens(pack: Pack, prefix: str) -> Iterator[StoredTokens]:
+    for position in range(len(pack)):
+        tokens = pack.read(position)
+        assert tokens.info
+        name = tokens.info.source.name or f"{position:06}"
+        label = f"{pack.folder}/{name}"
+        yield StoredTokens(prefix + name, label, tokens.grid, tokens.info, pack.folder)
