@@ -1,0 +1,1 @@
+"""Making a model: recipe, data, loop and checkpoints."""

@@ -1,0 +1,110 @@
+"""What a run keeps on disk: checkpoint, log, models and the picture of samples."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from vqtok.catalog import MODEL_FILE
+from vqtok.errors import VqtokError, reading
+from vqtok.formats.atomic import atomic_write, write_bytes, writing
+from vqtok.formats.models import StoredModel
+from vqtok.formats.records import Record, damaged, open_safetensors, safetensors_bytes
+from vqtok.formats.training_log import LOG_FILE, read_log
+from vqtok.training.data import centre
+
+_SAMPLE_SIDE = 256
+_SAMPLES = 8
+
+
+class CheckpointInfo(Record):
+    KIND: ClassVar[str] = "checkpoint"
+
+    recipe: dict[str, Any]
+    step: int = 0
+    seconds: float = 0.0
+    data_signature: str
+    base_fingerprint: str | None = None
+    state_sha256: str = ""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / MODEL_FILE
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.log = path / LOG_FILE
+        self.samples = path / "samples.png"
+
+    def check_unused(self) -> None:
+        for path in (self.model, self.checkpoint, self.log, self.samples):
+            with writing(path):
+                if path.exists():
+                    raise VqtokError(
+                        f"{path}: already exists. Pass --resume to continue that run, --force to "
+                        "start over (a finished model is kept), or choose another -o."
+                    )
+
+    def save_checkpoint(self, info: CheckpointInfo, state: dict[str, np.ndarray]) -> None:
+        info = info.model_copy(update={"state_sha256": _checksum(state)})
+        write_bytes(self.checkpoint, safetensors_bytes(state, info), durable=True)
+
+    def read_checkpoint(self) -> tuple[CheckpointInfo, dict[str, np.ndarray]]:
+        if not self.checkpoint.exists():
+            raise VqtokError(
+                f"{self.path}: has no checkpoint to resume. Check -o, or leave --resume out."
+            )
+        with open_safetensors(self.checkpoint) as (file, metadata):
+            info = CheckpointInfo.from_json(metadata or "", self.checkpoint)
+            names = file.keys()
+            state = {name: file.get_tensor(name) for name in names}
+        if info.state_sha256 != _checksum(state):
+            raise damaged(self.checkpoint, "its tensors do not match their checksum")
+        return info, state
+
+    def save_model(self, model: StoredModel) -> Path | None:
+        """Tokens may have been made with the model already here, so it is kept. Returns where."""
+        kept = None
+        new = model.to_bytes()
+        with reading(self.model):
+            old = self.model.read_bytes() if self.model.exists() else new
+        if old != new:
+            kept = self.path / f"model-{hashlib.sha256(old).hexdigest()[:12]}.safetensors"
+            write_bytes(kept, old, durable=True)
+        write_bytes(self.model, new, durable=True)
+        return kept
+
+    def rewind_log(self, step: int) -> None:
+        """Drop what was logged after the checkpoint, since those steps run again."""
+        entries = read_log(self.log) if step and self.log.exists() else []
+        lines = [json.dumps(entry) + "\n" for entry in entries if entry["step"] <= step]
+        write_bytes(self.log, "".join(lines).encode())
+
+    def append_log(self, entry: dict[str, float]) -> None:
+        with writing(self.log), self.log.open("a") as file:
+            file.write(json.dumps(entry, allow_nan=False) + "\n")
+
+    def save_samples(self, pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Originals on the left, each with its reconstruction on the right."""
+        pairs = pairs[:_SAMPLES]
+        side = min(_SAMPLE_SIDE, max(max(original.shape[:2]) for original, _ in pairs))
+        zoom = _SAMPLE_SIDE // side
+        cell, columns = side * zoom + 4, min(2, len(pairs))
+        sheet = Image.new("RGB", (columns * 2 * cell, -(-len(pairs) // columns) * cell), "white")
+        for index, pair in enumerate(pairs):
+            row, column = divmod(index, columns)
+            for half, pixels in enumerate(pair):
+                patch = Image.fromarray(centre(pixels, side).repeat(zoom, 0).repeat(zoom, 1))
+                sheet.paste(patch, ((2 * column + half) * cell + 2, row * cell + 2))
+        with atomic_write(self.samples) as file:
+            sheet.save(file, "PNG")
+
+
+def _checksum(state: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        digest.update(name.encode() + state[name].tobytes())
+    return digest.hexdigest()
