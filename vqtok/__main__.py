@@ -1,0 +1,3 @@
+from vqtok.cli import main
+
+main()

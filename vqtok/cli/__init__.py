@@ -1,0 +1,51 @@
+"""The command line. Commands import the library when they run, so --help never waits for torch."""
+
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from vqtok.cli import decode, encode, models, stats, train
+from vqtok.cli.output import complain
+from vqtok.errors import UsageError, VqtokError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (encode.encode, decode.decode, stats.stats, train.train, models.models):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from vqtok import __version__
+
+        print(f"vqtok {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Turn images into grids of integer tokens, and back."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Pillow warns about damage that either does no harm or ends in an error of ours.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    try:
+        app(arguments, prog_name="vqtok")
+    except VqtokError as error:
+        complain(error)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

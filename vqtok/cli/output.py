@@ -1,0 +1,115 @@
+"""Printing: results to stdout, progress and errors to stderr, and users' text as plain text."""
+
+import json
+import os
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import typer
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+if TYPE_CHECKING:
+    from vqtok.jobs.decode import DecodeResult
+    from vqtok.jobs.encode import EncodeResult
+
+stdout = Console(markup=False, emoji=False, highlight=False)
+stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def plain(text: object) -> str:
+    """Control characters are escaped, so a file name cannot break a line or drive the terminal."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char
+        for char in str(text)
+    )
+
+
+def say(line: str) -> None:
+    stdout.print(plain(line), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    stderr.print(plain(f"warning: {message}"), soft_wrap=True)
+
+
+def complain(message: object) -> None:
+    stderr.print(plain(f"error: {message}"), soft_wrap=True)
+
+
+def conclude(
+    result: Any, show: Callable[[], None], *, as_json: bool, quiet: bool, failed: Sequence[str] = ()
+) -> None:
+    """Print a command's result, then what failed on the way, and set the exit status."""
+    if not is_first_rank():
+        return
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False, default=str))
+    elif not quiet:
+        show()
+    sys.stdout.flush()
+    for message in failed:
+        complain(message)
+    if failed:
+        raise typer.Exit(1)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def job_summary(done: int, verb: str, result: "EncodeResult | DecodeResult") -> str:
+    counts = {"unchanged": result.unchanged, "failed": len(result.failed)}
+    others = "".join(f", {count:,} {label}" for label, count in counts.items() if count)
+    rate = f" ({done / max(result.seconds, 1e-3):,.1f} a second)" if done else ""
+    return f"{counted(done, 'image')} {verb}{rate}{others}"
+
+
+def progress_bar(*columns: ProgressColumn, quiet: bool) -> Progress:
+    hidden = quiet or not is_first_rank() or not stderr.is_terminal
+    return Progress(*columns, console=stderr, transient=True, disable=hidden, redirect_stdout=False)
+
+
+def log_lines(*, quiet: bool, every: float = 30.0) -> Callable[[str], None]:
+    """Where there is no terminal for a bar, progress is a plain line now and then."""
+    last = time.monotonic()
+
+    def log(line: str) -> None:
+        nonlocal last
+        if not quiet and not stderr.is_terminal and time.monotonic() - last >= every:
+            last = time.monotonic()
+            stderr.print(line, soft_wrap=True)
+
+    return log
+
+
+@contextmanager
+def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], None]]:
+    """Yields a callback that takes the images done and their total."""
+    rate = TextColumn("{task.fields[rate]:,.1f} images/s")
+    columns = (TextColumn(verb), BarColumn(), MofNCompleteColumn(), rate, TimeRemainingColumn())
+    log, began = log_lines(quiet=quiet or not is_first_rank()), time.monotonic()
+    with progress_bar(*columns, quiet=quiet) as bar:
+        task = bar.add_task("", total=None, rate=0.0)
+
+        def update(done: int, total: int) -> None:
+            per_second = done / max(time.monotonic() - began, 1e-3)
+            bar.update(task, completed=done, total=total, rate=per_second)
+            log(f"{verb} {done:,}/{total:,}, {per_second:,.1f} images/s")
+
+        yield update

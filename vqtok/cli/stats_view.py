@@ -1,0 +1,81 @@
+"""The terminal view of `stats`."""
+
+import numpy as np
+from rich.table import Table
+
+from vqtok.cli.output import counted, plain, say, stdout
+from vqtok.evaluation.measure import Measurement
+from vqtok.evaluation.statistics import Statistics
+from vqtok.evaluation.table import curves, headline_rows
+
+_WORST = 5
+_SPARK_WIDTH = 32
+
+
+def show(result: Measurement) -> None:
+    models = result.by_model()
+    if result.recorded:
+        say("Recorded on validation images at the end of training:")
+    if models:
+        table = Table(box=None, pad_edge=False)
+        table.add_column(no_wrap=True)
+        for figures in models:
+            table.add_column(plain(figures["model"]), justify="right", overflow="fold")
+        for label, cells in headline_rows(models):
+            table.add_row(label, *cells)
+        stdout.print(table)
+    if any(figures.get("even_utilization", 1) <= 0.99 for figures in models):
+        say("Too few tokens to fill the codebook: judge utilization by the rows below it.")
+    if result.multi_frame:
+        say(f"Frame {result.options.frame} of {counted(result.multi_frame, 'multi-frame file')}.")
+    for statistics in result.measured:
+        _show_usage(statistics)
+        _show_worst(statistics)
+    if result.subject == "run":
+        _show_curves(result.log)
+
+
+def _show_usage(statistics: Statistics) -> None:
+    """A histogram of the codes by how often each was used, in powers of four."""
+    counts = statistics.usage.counts
+    edges = [0, 1, 2]
+    while edges[-1] <= counts.max():
+        edges.append(edges[-1] * 4)
+    heights = np.histogram(counts, edges)[0]
+    say("")
+    say(f"{statistics.model.name}: codes by times used")
+    for low, high, height in zip(edges, edges[1:], heights, strict=False):
+        span = f"{low:,}" if high == low + 1 else f"{low:,}-{high - 1:,}"
+        bar = _glyphs()[-1] * int(np.ceil(40 * height / heights.max()))
+        say(f"  {span:>15} {height:>7,} {bar}")
+
+
+def _show_worst(statistics: Statistics) -> None:
+    order = statistics.by_psnr()
+    if len(order) > 1:
+        say("")
+        say(f"{statistics.model.name}: worst images")
+        for index in order[:_WORST]:
+            say(f"  {statistics.rows[index].psnr:6.2f} dB  {statistics.rows[index].name}")
+
+
+def _show_curves(log: list[dict[str, float]]) -> None:
+    if not log:
+        say("The run has not logged a step yet.")
+        return
+    say("")
+    say(f"{'Training, steps 1 to ' + format(log[-1]['step'], ','):<56}{'first':>10}{'last':>10}")
+    for label, (_, values) in curves(log).items():
+        parts = np.array_split(values, min(_SPARK_WIDTH, len(values)))
+        means = np.array([part.mean() for part in parts])
+        heights = (means - means.min()) / (np.ptp(means) or 1) * 7
+        spark = "".join(_glyphs()[round(height)] for height in heights)
+        say(f"  {label:<21} {spark:<{_SPARK_WIDTH}}{_short(values[0]):>10}{_short(values[-1]):>10}")
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def _glyphs() -> str:
+    return "_.:-=+*#" if stdout.options.ascii_only else "▁▂▃▄▅▆▇█"

@@ -1,0 +1,144 @@
+"""vqtok train"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
+
+from vqtok.cli import options
+from vqtok.cli.output import conclude, counted, log_lines, progress_bar, say, warn
+from vqtok.errors import UsageError
+
+if TYPE_CHECKING:
+    from vqtok.training.loop import TrainingResult
+
+
+def _quantizer_option(*names: str, help: str) -> Any:
+    return typer.Option(*names, help=help, metavar="", rich_help_panel="Quantizer")
+
+
+def train(
+    inputs: Annotated[list[Path], typer.Argument(help="Images, folders, .npy arrays or tars.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The run folder.")] = Path("run"),
+    config: Annotated[Path | None, typer.Option(help="A TOML recipe; flags override it.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Train for this many steps.")] = None,
+    minutes: Annotated[float | None, typer.Option(help="Train this long (default 5).")] = None,
+    stride: Annotated[int | None, typer.Option(help="Pixels a token: 4, 8 (default), 16.")] = None,
+    codebook_size: Annotated[int | None, typer.Option(help="Codes (default 4096).")] = None,
+    seed: Annotated[int | None, typer.Option(help="Random seed (default 0).")] = None,
+    batch_size: Annotated[int | None, typer.Option(help="Crops a step, on each rank.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help="The peak rate.")] = None,
+    size: options.Size = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in -o.")] = False,
+    start_from: Annotated[
+        str | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model.")
+    ] = None,
+    decoder_only: Annotated[
+        bool, typer.Option("--decoder-only", help="With --from: keep stored tokens valid.")
+    ] = False,
+    quantizer: Annotated[
+        Literal["vq", "fsq"] | None, _quantizer_option(help="vq (default) or fsq.")
+    ] = None,
+    levels: Annotated[str | None, _quantizer_option(help="FSQ's levels, as in 8,5,5,5.")] = None,
+    gradient: Annotated[
+        Literal["straight-through", "rotation", "unscaled-rotation"] | None,
+        _quantizer_option(help="straight-through (default), rotation or unscaled-rotation."),
+    ] = None,
+    update: Annotated[
+        Literal["ema", "loss"] | None, _quantizer_option(help="ema (default) or loss.")
+    ] = None,
+    start: Annotated[
+        Literal["kmeans", "uniform"] | None, _quantizer_option(help="kmeans (default) or uniform.")
+    ] = None,
+    lookup: Annotated[
+        Literal["euclidean", "cosine"] | None,
+        _quantizer_option(help="euclidean (default) or cosine."),
+    ] = None,
+    revival: Annotated[
+        bool | None, _quantizer_option("--revival/--no-revival", help="Revive dead codes (on).")
+    ] = None,
+    beta: Annotated[float | None, _quantizer_option(help="Codebook loss weight (1).")] = None,
+    gamma: Annotated[float | None, _quantizer_option(help="Commitment weight (0.05).")] = None,
+    device: options.Device = "auto",
+    force: options.Force = False,
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Train a tokenizer on your own images."""
+    from vqtok.training.recipe import Recipe
+
+    recipe = (Recipe.read(config) if config else Recipe()).override(
+        steps=steps,
+        minutes=minutes,
+        stride=stride,
+        codebook_size=codebook_size,
+        seed=seed,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        size=size,
+        decoder_only=decoder_only or None,
+        quantizer=quantizer,
+        levels=None if levels is None else _parse_levels(levels),
+        gradient=gradient,
+        update=update,
+        start=start,
+        lookup=lookup,
+        revival=revival,
+        beta=beta,
+        gamma=gamma,
+    )
+    if start_from is None and not resume:
+        recipe.resolved()  # a senseless recipe is refused without the wait for torch
+
+    from vqtok.training import loop
+
+    log = log_lines(quiet=quiet)
+    columns = (BarColumn(None), TextColumn("{task.description}"), TimeRemainingColumn())
+    with progress_bar(*columns, quiet=quiet) as bar:
+        task = bar.add_task("reading images", total=None)
+
+        def on_progress(share: float, entry: dict[str, float]) -> None:
+            line = (
+                f"step {entry['step']:,}  loss {entry['loss']:.4f}  PSNR {entry['psnr']:.2f}  "
+                f"codes {entry['codes_used']:,}"
+            )
+            bar.update(task, total=1.0, completed=share, description=line)
+            log(f"{share:4.0%}  {line}")
+
+        result = loop.train(
+            inputs,
+            output,
+            recipe,
+            start_from=start_from,
+            resume=resume,
+            force=force,
+            device=device,
+            on_progress=on_progress,
+            on_warning=warn,
+        )
+    if result:
+        conclude(asdict(result), lambda: _show(result), as_json=as_json, quiet=quiet)
+
+
+def _parse_levels(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(int(level) for level in text.strip("[]").replace(",", " ").split())
+    except ValueError:
+        raise UsageError(f"--levels {text}: not a list of numbers. Write it as 8,5,5,5.") from None
+
+
+def _show(result: "TrainingResult") -> None:
+    figures = result.validation
+    say(f"{result.model}: {counted(result.steps, 'step')} in {result.seconds / 60:.1f} min")
+    images = counted(figures["images"], "held-out image" if result.held_out else "training image")
+    say(
+        f"  {images}: PSNR {figures['psnr']:.2f} dB, "
+        f"{figures['codes_used']:,} of {figures['codebook_size']:,} codes used"
+    )
+    if result.skipped:
+        say(f"  {counted(len(result.skipped), 'unreadable image')} skipped")
+    if result.kept_model:
+        say(f"  the earlier model is kept as {result.kept_model}")
+    say(f"  use it with: -m {result.model.parent}")

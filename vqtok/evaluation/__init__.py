@@ -1,0 +1,1 @@
+"""Measuring models: reconstruction error, codebook usage and reports."""

@@ -1,0 +1,93 @@
+"""Figures as rows: the headline table that the terminal and the page share, and the CSV."""
+
+import csv
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+from vqtok.errors import UsageError
+from vqtok.evaluation.measure import Measurement
+from vqtok.evaluation.statistics import ImageRow
+from vqtok.formats.atomic import check_output, write_bytes
+from vqtok.formats.images import IMAGE_SUFFIXES
+from vqtok.formats.tokens import TOKEN_SUFFIXES
+
+_HEADLINES = {
+    "stride": ("Stride", "{}"),
+    "images": ("Images", "{:,}"),
+    "tokens": ("Tokens", "{:,}"),
+    "bits_per_pixel": ("Bits per pixel", "{:.4f}"),
+    "psnr": ("PSNR", "{:.2f} dB"),
+    "mse": ("MSE", "{:.6f}"),
+    "ssim": ("SSIM", "{:.4f}"),
+    "ms_ssim": ("MS-SSIM", "{:.4f}"),
+    "codebook_size": ("Codebook size", "{:,}"),
+    "codes_used": ("Codes used", "{:,}"),
+    "utilization": ("Utilization", "{:.1%}"),
+    "possible_utilization": ("  possible", "{:.1%}"),
+    "even_utilization": ("  if used evenly", "{:.1%}"),
+    "perplexity": ("Perplexity", "{:,.0f}"),
+    "entropy": ("Entropy", "{:.2f} bits"),
+}
+CURVES = {
+    "loss": "Loss",
+    "reconstruction_loss": "Reconstruction loss",
+    "codebook_loss": "Codebook loss",
+    "commitment_loss": "Commitment loss",
+    "psnr": "PSNR (dB)",
+    "quantization_error": "‖q − z‖²",
+    "norm_ratio": "‖q‖/‖z‖",
+    "codes_used": "Codes used",
+    "perplexity": "Perplexity",
+    "revived": "Revived codes",
+}
+
+
+def headline_rows(models: list[dict[str, Any]]) -> list[tuple[str, list[str]]]:
+    """A label and one cell for each model. Rows that say nothing are left out."""
+    rows = []
+    for key, (label, pattern) in _HEADLINES.items():
+        values = [figures.get(key) for figures in models]
+        is_bound = key.endswith("_utilization")
+        if any(value is not None and not (is_bound and value > 0.99) for value in values):
+            rows.append((label, ["-" if v is None else pattern.format(v) for v in values]))
+    return rows
+
+
+def curves(log: list[dict[str, float]]) -> dict[str, tuple[list[float], list[float]]]:
+    """Steps and values by label, for the logged figures that are not always zero."""
+    series = {}
+    for key, label in CURVES.items():
+        entries = [entry for entry in log if key in entry]
+        if any(entry[key] for entry in entries):
+            series[label] = [e["step"] for e in entries], [e[key] for e in entries]
+    return series
+
+
+def write_csv(
+    measurement: Measurement, path: str | os.PathLike[str], *, force: bool = False
+) -> None:
+    """One row for each image and model."""
+    if not measurement.measured:
+        raise UsageError("--csv lists images or token files. Give stats some.")
+    check_stats_output(Path(path), measurement.inputs, force=force)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["model", *ImageRow._fields])
+    for statistics in measurement.measured:
+        model = _as_text(statistics.model.name)
+        writer.writerows((model, _as_text(row.name), *row[1:]) for row in statistics.rows)
+    write_bytes(Path(path), text.getvalue().encode(errors="backslashreplace"))
+
+
+def check_stats_output(path: Path, inputs: list[Path], *, force: bool) -> None:
+    # By extension, so that a slip with --force cannot land on an image inside an input folder.
+    if path.suffix.lower() in IMAGE_SUFFIXES | {*TOKEN_SUFFIXES, ".tar"}:
+        raise UsageError(f"{path}: has the extension of an input. End it in .html, .csv or .json.")
+    check_output(path, force=force, inputs=inputs)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,0 +1,78 @@
+"""What -o means: a file, a folder, or beside each input. Decided without loading torch."""
+
+import os
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from vqtok.errors import UsageError, VqtokError
+from vqtok.formats.collection import Layout
+from vqtok.formats.discovery import PathLike, is_container
+from vqtok.formats.images import IMAGE_SUFFIXES
+from vqtok.formats.pictures import check_picture_format
+from vqtok.formats.tokens import TOKEN_SUFFIXES, check_token_suffix
+
+
+class EncodeTarget(NamedTuple):
+    """With neither a file nor a folder, tokens go beside each image."""
+
+    file: Path | None
+    folder: Path | None
+    suffix: str
+    bare: bool
+    layout: Layout
+
+
+def encode_target(
+    paths: Sequence[Path], output: PathLike | None, format: str | None, *, bare: bool, pack: bool
+) -> EncodeTarget:
+    if pack and (bare or format):
+        raise UsageError("--pack has a format of its own. Leave out --bare and --format.")
+    needs_folder = pack or any(map(is_container, paths))
+    if output is None and needs_folder:
+        raise UsageError(f"{paths[0]}: its tokens need a folder. Name one, as in -o tokens/.")
+    file, folder = _split_output(output, TOKEN_SUFFIXES, many=needs_folder or len(paths) > 1)
+    suffix = _chosen_suffix(file, format, "npy")
+    check_token_suffix(file or Path(f"--format {suffix}"))
+    layout = "pack" if pack else "bare " * bare + suffix[1:]
+    return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout))
+
+
+def decode_target(
+    paths: Sequence[Path], output: PathLike | None, format: str | None, *, batch: bool
+) -> tuple[Path | None, Path | None, str]:
+    """(file, folder, suffix). `batch` says that an input holds several grids."""
+    folders = [path for path in paths if path.is_dir()]
+    if output is None and folders:
+        raise UsageError(f"{folders[0]}: its pictures need a folder. Name one, as in -o out/.")
+    many = batch or bool(folders) or len(paths) > 1
+    file, folder = _split_output(output, IMAGE_SUFFIXES, many=many)
+    suffix = _chosen_suffix(file, format, "png")
+    if file is None or suffix:  # a name with no extension may yet turn out to be a batch's folder
+        check_picture_format(file or Path(f"--format {suffix}"))
+    return file, folder, suffix
+
+
+def _split_output(
+    output: PathLike | None, file_suffixes: Container[str], *, many: bool
+) -> tuple[Path | None, Path | None]:
+    """(file, folder). One result goes to a file, unless -o is a folder or ends in a slash."""
+    if output is None:
+        return None, None
+    path = Path(output)
+    if os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(path):
+        is_folder = True
+    elif many and path.suffix.lower() in file_suffixes:
+        raise UsageError(f"{path}: names one file, but there are many to write. Name a folder.")
+    else:
+        is_folder = many
+    if is_folder and os.path.isfile(path):
+        raise VqtokError(f"{path}: is a file, but the output needs a folder. Choose another -o.")
+    return (None, path) if is_folder else (path, None)
+
+
+def _chosen_suffix(file: Path | None, format: str | None, default: str) -> str:
+    suffix = "." + (format or default).lower().lstrip(".")
+    if file and format and file.suffix.lower() not in (suffix, ""):
+        raise UsageError(f"{file}: its extension contradicts --format {format}. Drop one of them.")
+    return file.suffix.lower() if file else suffix
