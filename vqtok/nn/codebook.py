@@ -7,6 +7,9 @@ from vqtok.nn.ranks import from_first_rank, sum_over_ranks, world_size
 from vqtok.nn.search import nearest_codes
 
 
+PATIENCE = 40.0
+
+
 class UniformStart(nn.Module):
     """The textbook start: every value uniform in ±1/K, whatever the data."""
 
@@ -79,7 +82,7 @@ class Revival(nn.Module):
 
     idle_tokens: Tensor
 
-    def __init__(self, size: int, patience: float = 40.0) -> None:
+    def __init__(self, size: int, patience: float = PATIENCE) -> None:
         super().__init__()
         self.limit = round(patience * size)
         self.register_buffer("idle_tokens", torch.zeros(size, dtype=torch.int64))

@@ -7,6 +7,7 @@ import torch
 
 from vqtok.evaluation.metrics import psnr
 from vqtok.evaluation.usage import CodebookUsage
+from vqtok.nn.codebook import PATIENCE
 from vqtok.nn.ranks import sum_over_ranks
 from vqtok.training.learner import StepResult
 from vqtok.training.recipe import Recipe
@@ -23,7 +24,7 @@ class Monitor:
         self.recipe = recipe
         self._counts = torch.zeros(codebook_size, dtype=torch.int64, device=device)
         self._sums: defaultdict[str, float] = defaultdict(float)
-        self._steps = self._revived = 0
+        self._steps = self._revived = self._tokens = 0
         self._warned = False
 
     def add(self, result: StepResult) -> None:
@@ -49,6 +50,7 @@ class Monitor:
             "perplexity": 2**usage.entropy,
             "revived": self._revived,
         }
+        self._tokens += usage.tokens
         self._sums.clear()
         self._counts.zero_()
         self._steps = self._revived = 0
@@ -58,7 +60,10 @@ class Monitor:
         """Said once a run."""
         size = len(self._counts)
         healthy = entry["codes_used"] >= _COLLAPSED_SHARE * min(size, entry["tokens"] / 2)
-        if healthy or self._warned or self.recipe.decoder_only or entry["step"] < _SETTLING_STEPS:
+        # Revival first acts after PATIENCE × K tokens, and then needs a while.
+        reviving = self.recipe.revival and self._tokens < 2 * PATIENCE * size
+        settling = reviving or entry["step"] < _SETTLING_STEPS
+        if healthy or settling or self._warned or self.recipe.decoder_only:
             return None
         self._warned = True
         return (

@@ -1,0 +1,143 @@
+import io
+import os
+import pickle
+import runpy
+import signal
+import subprocess
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, command, files_in, photo, save_photo, torchrun
+from PIL import Image
+from torch.utils.data import DataLoader
+
+import vqtok
+
+
+def png(seed):
+    file = io.BytesIO()
+    Image.fromarray(photo(16, 16, seed)).save(file, "PNG")
+    return file.getvalue()
+
+
+def write_tar(path, members):
+    with tarfile.open(path, "w") as tar:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            tar.addfile(entry, io.BytesIO(data))
+
+
+def contents(folder):
+    return {name: Path(folder, name).read_bytes() for name in files_in(folder)}
+
+
+def test_each_grid_keeps_its_name_and_size(cli, f8):
+    sizes = {"a.png": (9, 30), "sub/b.png": (40, 17), "sub/b.bmp": (1, 1)}
+    for name, size in sizes.items():
+        save_photo(f"photos/{name}", *size)
+    cli.ok("encode", "photos", "-o", "pack", "--pack", "--shard-size", 2)
+    dataset = vqtok.TokenDataset("pack")
+    assert {sample["name"] for sample in dataset} == set(sizes)
+    for sample in dataset:
+        assert sample["tokens"].dtype == torch.int64
+        assert np.array_equal(sample["tokens"], f8.encode(f"photos/{sample['name']}").grid)
+    assert dataset[-1]["name"] == "sub/b.png"
+    assert "model.safetensors" not in files_in("pack")
+    cli.ok("decode", "pack", "-o", "out")
+    decoded = {name: Image.open(f"out/{name}").size for name in files_in("out")}
+    assert decoded == {"a.png": (9, 30), "sub/b.png.png": (40, 17), "sub/b.bmp.png": (1, 1)}
+
+
+def test_captions_stay_aligned_after_a_broken_image(cli):
+    members = {"0.txt": b"zero", "0.png": png(0), "1.png": b"junk", "1.txt": b"one"}
+    members |= {
+        "2.png": png(2),
+        "3.left.png": png(3),
+        "3.json": b"{}",
+        "2.cls": b"7",
+        "4.png": png(4),
+    }
+    write_tar("s.tar", members | {"../escape.png": png(5)})
+    status, _, err = cli("encode", "s.tar", "-o", "pack", "--pack")
+    assert status == 1 and "s.tar/1.png" in err and "escape.png" in err
+    captions = {sample["name"]: sample["caption"] for sample in vqtok.TokenDataset("pack")}
+    assert captions == {"0.png": "zero", "2.png": "7", "3.left.png": "{}", "4.png": ""}
+
+
+@pytest.mark.parametrize("length", [700, 1536])
+def test_a_cut_tar_is_named(cli, length):
+    os.mkdir("shards")
+    for name in ("a", "b"):
+        write_tar(f"shards/{name}.tar", {"0.png": png(0).ljust(1024), "0.txt": b"caption"})
+    os.truncate("shards/a.tar", length)
+    status, _, err = cli("encode", "shards", "-o", "pack", "--pack")
+    assert status == 1 and "a.tar: not a complete" in err
+    assert [sample["name"] for sample in vqtok.TokenDataset("pack")] == ["b.tar/0.png"]
+
+
+def test_a_pack_carries_a_model_that_is_not_bundled(cli, crops, tiny_run):
+    cli.ok("encode", crops, "-o", "pack", "--pack", "-m", tiny_run)
+    assert cli.json("decode", "pack", "-o", "out")["models"] == ["tiny"]
+    assert cli.json("stats", "pack")["images"] == len(files_in("out")) == 40
+
+
+def test_multi_worker_loading(crops, f8):
+    vqtok.encode_files(crops, "pack", model=f8, pack=True, shard_size=7, metrics=False)
+    dataset = vqtok.TokenDataset("pack")
+    expected = torch.stack([sample["tokens"] for sample in dataset])
+    assert len(pickle.dumps(dataset)) < 4000  # mappings stay behind
+    batches = DataLoader(dataset, batch_size=8, num_workers=2)
+    assert torch.cat([batch["tokens"] for batch in batches]).equal(expected)
+
+
+def test_a_rerun_never_drops_samples_unasked_and_repairs_damage(cli):
+    for seed in range(3):
+        save_photo(f"photos/{seed}.png", seed=seed)
+    line = ("encode", "photos", "-o", "pack", "--pack", "--shard-size", 2)
+    cli.ok(*line)
+    whole = contents("pack")
+    os.truncate(min(Path("pack").glob("shard-*")), 100)
+    assert cli.json(*line)["encoded"] == 2
+    assert contents("pack") == whole
+    os.remove("photos/1.png")
+    assert "1.png" in cli.refuses(*line)
+    cli.ok(*line, "--force")
+    assert (len(vqtok.TokenDataset("pack")), len(files_in("pack"))) == (2, 2)
+    assert "other files" in cli.refuses("encode", "photos/0.png", "-o", "photos", "--pack")
+
+
+def test_killed_and_rerun_equals_unbroken(cli):
+    np.save("images.npy", np.stack([photo(96, 96, seed) for seed in range(150)]))
+    line = ("encode", "images.npy", "--pack", "--shard-size", 3, "--no-metrics", "-o")
+    with subprocess.Popen(command(*line, "killed")) as job:
+        while job.poll() is None and len(list(Path("killed").glob("shard-*"))) < 2:
+            time.sleep(0.002)
+        job.kill()
+    assert job.returncode == -signal.SIGKILL
+    assert "unfinished" in cli.refuses("decode", "killed", "-o", "out")
+    assert "unfinished" in cli.refuses("stats", "killed")
+    with pytest.raises(vqtok.VqtokError, match="unfinished"):
+        vqtok.TokenDataset("killed")
+    assert cli.json(*line, "killed")["unchanged"] >= 6
+    cli.ok(*line, "unbroken")
+    assert contents("killed") == contents("unbroken")
+
+
+def test_two_ranks_equal_one_process(cli, crops):
+    line = ("encode", crops, "--pack", "--shard-size", 7, "-o")
+    assert "40 images encoded" in torchrun("-m", "--", "vqtok", *line, "two")
+    cli.ok(*line, "one")
+    assert contents("two") == contents("one")
+
+
+def test_the_next_token_example():
+    for seed in range(4):
+        save_photo(f"photos/{seed}.png", seed=seed)
+    example = runpy.run_path(str(ROOT / "examples" / "next_token.py"))
+    losses = example["main"]("photos", "pack", size=32, epochs=8)
+    assert losses[-1] < losses[0] - 1

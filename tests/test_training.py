@@ -1,0 +1,209 @@
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from conftest import (
+    ROOT,
+    TINY,
+    command,
+    files_in,
+    photo,
+    save_photo,
+    tiny_recipe,
+    torchrun,
+    write_tiny_recipe,
+)
+
+import vqtok
+from vqtok.formats.models import read_model
+from vqtok.formats.training_log import read_log
+from vqtok.training.data import TrainingData
+from vqtok.training.learner import Learner
+from vqtok.training.run_folder import RunFolder
+
+
+def checkpoint_step(run):
+    return RunFolder(Path(run)).read_checkpoint()[0].step
+
+
+def interrupt(number, *arguments):
+    """Send a signal once the run has logged a few steps. Returns its status and stderr."""
+    log = Path("run/metrics.jsonl")
+    with subprocess.Popen(command(*arguments, "-o", "run"), stderr=subprocess.PIPE) as job:
+        while job.poll() is None and not (log.exists() and len(read_log(log)) > 1):
+            time.sleep(0.005)
+        job.send_signal(number)
+        errors = job.communicate()[1].decode()
+    return job.returncode, errors
+
+
+def test_a_short_run_learns_and_uses_its_codebook(cli, crops):
+    result = cli.json("train", crops, "--config", write_tiny_recipe("r.toml"), "--steps", 300)
+    expected = ["checkpoint.safetensors", "metrics.jsonl", "model.safetensors", "samples.png"]
+    assert (files_in("run"), result["steps"], result["held_out"]) == (expected, 300, True)
+    log = read_log(Path("run/metrics.jsonl"))
+    assert {"commitment_loss", "quantization_error", "norm_ratio", "revived"} <= log[0].keys()
+    figures = cli.json("stats", crops, "-m", "run")
+    assert figures["psnr"] > max(22, log[0]["psnr"] + 8)
+    assert figures["utilization"] >= 0.8
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"gradient": "rotation", "lookup": "cosine"},
+        {"gradient": "unscaled-rotation", "update": "loss", "start": "uniform", "revival": False},
+        {"update": "loss", "lookup": "cosine", "optimizer": "adamw", "precision": "fp32"},
+        {"levels": (4, 3, 3), "codebook_size": None, "latent_dim": None},
+        {"stride": 16, "ms_ssim_weight": 0.1, "crop_size": 48},
+        {"levels": (42, 42, 42), "codebook_size": 42**3, "latent_dim": 3},
+    ],
+)
+def test_every_variant_encodes_decodes_and_measures(cli, crops, changes):
+    vqtok.train(crops, "run", tiny_recipe(**changes))
+    psnr = cli.json("encode", save_photo("a.png", 21, 13), "-m", "run")["psnr"]
+    assert np.load("a.npy").itemsize == (4 if changes.get("codebook_size") else 2)
+    assert cli.json("decode", "a.npy", "-m", "run")["size"] == [21, 13]
+    assert cli.json("stats", "a.png", "-m", "run")["psnr"] == psnr
+
+
+def test_defaults_cope_with_one_tiny_image_and_a_broken_one(cli):
+    save_photo("photos/a.png", 5, 7)
+    Path("photos/bad.png").write_bytes(b"junk")
+    status, out, err = cli("train", "photos", "--steps", 2, "--codebook-size", 16, "--json")
+    assert (status, json.loads(out)["held_out"]) == (0, False)
+    assert err.count("bad.png") == 1
+    assert "no readable images" in cli("train", "photos/bad.png", "-o", "other").err
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"memory_gb": 4e-5}, {"optimizer": "adamw", "update": "loss"}],
+    ids=["soap", "adamw"],
+)
+def test_killed_and_resumed_equals_unbroken_bit_for_bit(cli, crops, changes):
+    recipe = write_tiny_recipe("r.toml", steps=160, checkpoint_minutes=0.0005, **changes)
+    line = ("train", crops, "--config", recipe)
+    assert interrupt(signal.SIGKILL, *line)[0] == -signal.SIGKILL
+    assert 0 < checkpoint_step("run") < 160
+    cli.ok(*line, "-o", "run", "--resume")
+    cli.ok(*line, "-o", "unbroken")
+    for file in ("checkpoint.safetensors", "model.safetensors"):
+        resumed, unbroken = (
+            safetensors.numpy.load_file(f"{run}/{file}") for run in ("run", "unbroken")
+        )
+        assert {n: v.tobytes() for n, v in resumed.items()} == {
+            n: v.tobytes() for n, v in unbroken.items()
+        }
+    steps = [
+        [e["step"] for e in read_log(Path(run, "metrics.jsonl"))] for run in ("run", "unbroken")
+    ]
+    assert steps[0] == steps[1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_a_checkpoint(crops, number):
+    status, errors = interrupt(
+        number, "train", crops, "--config", write_tiny_recipe("r.toml", steps=10**6)
+    )
+    assert status == 1 and "--resume" in errors and "Traceback" not in errors
+    assert checkpoint_step("run") >= 25
+
+
+def test_a_finished_model_is_never_lost(cli, crops):
+    line = ("train", crops, "--config", write_tiny_recipe("r.toml"))
+    cli.ok(*line)
+    cli.ok("encode", save_photo("a.png"), "-m", "run")
+    cli.ok("decode", "a.npy", "-m", "run", "-o", "before.png")
+    assert "--resume" in cli.refuses(*line)
+    assert "seed" in cli.refuses(*line, "--resume", "--seed", 5, status=2)
+    assert "other images" in cli.refuses("train", "a.png", "--resume")
+    assert cli.json(*line, "--resume")["kept_model"] is None
+    assert cli.json(*line, "--resume", "--steps", 20)["steps"] == 20
+    cli.ok(*line, "--force", "--seed", 5)
+    assert len(list(Path("run").glob("model*.safetensors"))) == 3
+    cli.ok("decode", "a.npy", "-m", "run", "-o", "after.png")
+    assert Path("before.png").read_bytes() == Path("after.png").read_bytes()
+
+
+def test_fine_tuning(cli, crops, f8):
+    cli.ok("encode", save_photo("a.png"))
+    line = ("train", crops, "--from", "f8", "--steps", 3, "--batch-size", 2)
+    assert cli.json(*line, "--decoder-only", "-o", "decoder")["fingerprint"] == f8.fingerprint
+    assert (
+        read_model(Path("decoder/model.safetensors")).info.weights_sha256 != f8.info.weights_sha256
+    )
+    assert cli.json("decode", "a.npy", "-m", "decoder")["models"] == ["decoder"]
+    whole = cli.json(*line, "-o", "whole")
+    assert whole["fingerprint"] != f8.fingerprint and whole["validation"]["psnr"] > 24
+    assert "stride" in cli.refuses(*line, "--stride", 4, status=2)
+    assert "revival" in cli.refuses(*line, "--decoder-only", "--revival", status=2)
+
+
+def test_a_collapse_is_announced_with_its_cause(crops):
+    warnings = []
+    classic = vqtok.Recipe.read(ROOT / "examples" / "classic.toml")
+    recipe = classic.override(**TINY | {"codebook_size": 512, "steps": 125})
+    vqtok.train(crops, "run", recipe, on_warning=warnings.append)
+    assert len(warnings) == 1 and "uniform start" in warnings[0]
+
+
+def test_a_non_finite_loss_keeps_the_last_good_checkpoint(crops, monkeypatch):
+    real_step = Learner.step
+
+    def poisoned(self, batch, step, progress):
+        if step == 5:
+            self.network.encoder.project.bias.data.fill_(torch.nan)
+        return real_step(self, batch, step, progress)
+
+    monkeypatch.setattr(Learner, "step", poisoned)
+    with pytest.raises(vqtok.VqtokError, match="not finite at step 6"):
+        vqtok.train(crops, "run", tiny_recipe(checkpoint_minutes=1e-9))
+    assert checkpoint_step("run") == 5 and not Path("run/model.safetensors").exists()
+    monkeypatch.setattr(Learner, "step", real_step)
+    assert vqtok.train(crops, "run", resume=True).steps == 10
+
+
+def test_streaming_visits_every_image_but_the_held_out_ones():
+    np.save(
+        "levels.npy",
+        np.arange(100, dtype=np.uint8)[:, None, None, None].repeat(16, 1).repeat(16, 2),
+    )
+    recipe = tiny_recipe(memory_gb=2e-5, flat_share=0.0, validation_images=10)
+    data = TrainingData([Path("levels.npy")], recipe, 4, pytest.fail)
+    batches = [data.batch(step) for step in range(100)]
+    held_out = {int(pixels[0, 0, 0]) for _, pixels in data.validation}
+    assert data.streams and len(held_out) == 10
+    assert set(np.unique(batches).tolist()) == set(range(100)) - held_out
+    assert np.array_equal(data.batch(17), batches[17])
+    data.close()
+
+
+def test_two_ranks_end_with_identical_codebooks(crops):
+    # The real command, with a hook that lets each rank save what it holds at the end.
+    Path("ranks.py").write_text("""
+import os, safetensors.numpy
+from vqtok.cli import main
+from vqtok.training.learner import Learner
+state = Learner.state
+def saving(self):
+    safetensors.numpy.save_file({n: v.copy() for n, v in state(self).items()}, os.environ["RANK"])
+    return state(self)
+Learner.state = saving
+main()
+""")
+    recipe = write_tiny_recipe("r.toml", steps=60, codebook_size=128)
+    result = json.loads(torchrun("--", "ranks.py", "train", crops, "--config", recipe, "--json"))
+    first, second = (safetensors.numpy.load_file(rank) for rank in "01")
+    assert all(np.array_equal(first[name], second[name]) for name in first)
+    log = read_log(Path("run/metrics.jsonl"))
+    assert sum(entry["revived"] for entry in log) > 0 and log[0]["tokens"] == 2 * 16 * 16
+    model = read_model(Path(result["model"]))
+    assert np.array_equal(model.weights["quantizer.codebook"], second["network.quantizer.codebook"])
+    assert vqtok.load("run").encode(photo()).grid.shape == (12, 16)
