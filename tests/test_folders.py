@@ -128,6 +128,19 @@ def test_captions_stay_with_their_tokens(cli, photos):
     assert vqtok.load_tokens("tokens/B.npy").info.texts == {"txt": "tea"}
 
 
+def test_a_lone_photos_sidecar_stays_out_of_its_tokens(cli):
+    Path("a.json").write_text('{"gps": [1, 2]}')
+    cli.ok("encode", save_photo("a.png"))
+    assert b"gps" not in Path("a.npy").read_bytes()
+
+
+@pytest.mark.parametrize("options", [(), ("--pack",)])
+def test_a_job_that_reads_nothing_leaves_nothing(cli, options):
+    Path("bad.png").write_bytes(b"junk")
+    assert cli("encode", "bad.png", "-o", "tokens/", *options).status == 1
+    assert not Path("tokens").exists()
+
+
 def test_size_is_recorded_and_decoded(cli):
     cli.ok("encode", save_photo("a.png", 90, 60), "--size", 32)
     info = vqtok.load_tokens("a.npy").info
@@ -146,7 +159,7 @@ def test_quality_comes_from_a_fixed_sample(tiny_run):
 
 def test_two_ranks_write_what_one_process_does(cli, photos):
     cli.ok("encode", "photos", "-o", "one")
-    result = json.loads(torchrun("-m", "--", "vqtok", "encode", "photos", "-o", "two", "--json"))
+    result = json.loads(torchrun("-m", "vqtok", "encode", "photos", "-o", "two", "--json"))
     assert result["encoded"] == 4
     assert files_in("one") == files_in("two")
     assert all(Path("one", f).read_bytes() == Path("two", f).read_bytes() for f in files_in("one"))

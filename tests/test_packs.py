@@ -130,7 +130,7 @@ def test_killed_and_rerun_equals_unbroken(cli):
 
 def test_two_ranks_equal_one_process(cli, crops):
     line = ("encode", crops, "--pack", "--shard-size", 7, "-o")
-    assert "40 images encoded" in torchrun("-m", "--", "vqtok", *line, "two")
+    assert "40 images encoded" in torchrun("-m", "vqtok", *line, "two")
     cli.ok(*line, "one")
     assert contents("two") == contents("one")
 

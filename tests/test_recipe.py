@@ -18,6 +18,11 @@ def test_flags_override_the_file():
     assert recipe.given() == {"minutes": 2.0, "gamma": 0.0, "seed": 4}
 
 
+def test_an_empty_recipe_is_refused(cli, crops):
+    Path("r.toml").touch()
+    assert "no settings" in cli.refuses("train", crops, "--config", "r.toml", status=2)
+
+
 def test_an_unknown_key_gets_the_nearest(cli, crops):
     Path("r.toml").write_text("codebok-size = 9")
     message = cli.refuses("train", crops, "--config", "r.toml", status=2)

@@ -60,7 +60,9 @@ def test_tiled_metrics_equal_the_librarys(monkeypatch):
     )
     tensors = [torch.tensor(x).permute(2, 0, 1)[None].float() for x in (original, noisy)]
     monkeypatch.setattr(metrics, "_TILE", 100)
-    assert metrics.ssim(original, noisy) == pytest.approx(float(pytorch_msssim.ssim(*tensors)), abs=1e-5)
+    assert metrics.ssim(original, noisy) == pytest.approx(
+        float(pytorch_msssim.ssim(*tensors)), abs=1e-5
+    )
     assert metrics.ms_ssim(original, noisy) == pytest.approx(
         float(pytorch_msssim.ms_ssim(*tensors)), abs=1e-5
     )

@@ -199,7 +199,7 @@ Learner.state = saving
 main()
 """)
     recipe = write_tiny_recipe("r.toml", steps=60, codebook_size=128)
-    result = json.loads(torchrun("--", "ranks.py", "train", crops, "--config", recipe, "--json"))
+    result = json.loads(torchrun("ranks.py", "train", crops, "--config", recipe, "--json"))
     first, second = (safetensors.numpy.load_file(rank) for rank in "01")
     assert all(np.array_equal(first[name], second[name]) for name in first)
     log = read_log(Path("run/metrics.jsonl"))

@@ -27,7 +27,10 @@ def first_problem(error: "ValidationError") -> str:
     problem = error.errors()[0]
     field = ".".join(str(part) for part in problem["loc"])
     reason = problem["msg"].removeprefix("Value error, ")
-    return f"{field}: {reason[0].lower()}{reason[1:]}" if field else reason
+    if not field:
+        return reason
+    found = "" if problem["type"] == "missing" else f", not {problem['input']!r:.40}"
+    return f"{field}: {reason[0].lower()}{reason[1:]}{found}"
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The command line. Commands import the library when they run, so --help never waits for torch."""
 
 import io
+import re
 import sys
 import warnings
 from typing import Annotated
@@ -49,3 +50,9 @@ def main(arguments: list[str] | None = None) -> None:
     except VqtokError as error:
         complain(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation as a RuntimeError.
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate", str(error)):
+            raise
+        complain("Out of memory. Use smaller images, a lower --batch-size or another --device.")
+        sys.exit(1)

@@ -1,8 +1,7 @@
 """From the paths that a user gives to an ordered stream of named files and images."""
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from vqtok.formats.sources import (
     ImageSource,
     array_sources,
     is_hidden,
+    shared_stems,
     stem_of,
     suffix_of,
     tar_sources,
@@ -95,15 +95,15 @@ def find_images(paths: Sequence[Path], skip: Path | None = None) -> Iterator[Ima
     """Every image in these files and folders, leaving out the folder `skip`."""
     alone = len(paths) == 1
     names = input_names(paths)
-    clashes = _shared_stems(names)
+    clashes = shared_stems(names)
     for path, name in zip(paths, names, strict=True):
         if path.is_dir():
             for folder in walk(path, "" if alone else f"{name}/", skip):
                 yield from _folder_images(folder)
         else:
-            stems = [f"{stem_of(str(path))}{suffix}" for suffix in TEXT_SUFFIXES]
-            spellings = [(stem, stem_of(stem) + suffix_of(stem).upper()) for stem in stems]
-            texts = tuple(p for pair in spellings for p in pair if os.path.isfile(p))
+            stem = stem_of(str(path))
+            spellings = [stem + s for suffix in TEXT_SUFFIXES for s in (suffix, suffix.upper())]
+            texts = tuple(filter(os.path.isfile, spellings))
             clash = stem_of(name).casefold() in clashes
             yield from _file_images(str(path), name, clash, texts, alone=alone)
 
@@ -136,7 +136,7 @@ def _folder_images(folder: Folder) -> Iterator[ImageSource]:
             texts[stem_of(file)] = (*texts.get(stem_of(file), ()), file)
         elif _holds_images(folder.path, file):
             images.append(file)
-    clashes = _shared_stems(images)
+    clashes = shared_stems(images)
     for file in images:
         stem = stem_of(file)
         text_paths = tuple(os.path.join(folder.path, text) for text in texts.get(stem, ()))
@@ -172,13 +172,3 @@ def _file_images(
             yield FileSource(name, path, shares_stem, texts)
     except VqtokError as error:
         yield BrokenSource(name, path, problem=str(error))
-
-
-def _shared_stems(names: Iterable[str]) -> set[str]:
-    """Stems whose outputs could clash: a.png and a.jpg, A.png and a.png, or a.png.jpg and a.png."""
-    counts: Counter[str] = Counter()
-    for name in names:
-        folded = name.casefold()
-        counts[stem_of(folded)] += 1
-    shared = {stem for stem, count in counts.items() if count > 1}
-    return shared | {stem for stem in counts if suffix_of(stem) in IMAGE_SUFFIXES}

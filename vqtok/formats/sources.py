@@ -4,7 +4,8 @@ import hashlib
 import io
 import os
 import tarfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -146,7 +147,6 @@ def array_sources(path: str, name: str, prefix: str, shares_stem: bool) -> Itera
 
 def tar_sources(path: str, prefix: str) -> Iterator[ImageSource]:
     members: dict[str, tuple[str, int, int]] = {}
-    images_by_stem: dict[str, int] = {}
     texts_by_stem: dict[str, list[tuple[str, int, int]]] = {}
     for member in _tar_members(path):
         parts = PurePosixPath(member.name.lstrip("/")).parts
@@ -166,14 +166,13 @@ def tar_sources(path: str, prefix: str) -> Iterator[ImageSource]:
                 yield BrokenSource(prefix + name, path, problem=problem)
                 continue
             members[name] = entry
-            folded = stem_of(name).casefold()
-            images_by_stem[folded] = images_by_stem.get(folded, 0) + 1
+    clashes = shared_stems(members)
     for name, entry in members.items():
         # WebDataset's key ends at the first dot, so 01.left.jpg belongs with 01.txt.
         folder, slash, base = name.rpartition("/")
         key = folder + slash + base.partition(".")[0]
         texts = texts_by_stem.get(stem_of(name)) or texts_by_stem.get(key, [])
-        shares_stem = images_by_stem[stem_of(name).casefold()] > 1
+        shares_stem = stem_of(name).casefold() in clashes
         yield TarSource(prefix + name, path, shares_stem, (entry, *texts))
 
 
@@ -210,6 +209,13 @@ def suffix_of(name: str) -> str:
 
 def stem_of(name: str) -> str:
     return os.path.splitext(name)[0]
+
+
+def shared_stems(names: Iterable[str]) -> set[str]:
+    """Stems whose outputs could clash: those of a.png and a.jpg, and that of a.png.jpg."""
+    counts = Counter(stem_of(name).casefold() for name in names)
+    suffixes = IMAGE_SUFFIXES | {".npy"}
+    return {stem for stem, count in counts.items() if count > 1 or suffix_of(stem) in suffixes}
 
 
 def is_hidden(name: str) -> bool:

@@ -3,9 +3,10 @@
 import hashlib
 import itertools
 import os
+import shutil
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,8 @@ from vqtok.formats.discovery import (
     is_container,
 )
 from vqtok.formats.images import ReadOptions
-from vqtok.formats.sources import stem_of
-from vqtok.formats.tokens import Preprocessing, TokenInfo
+from vqtok.formats.sources import FileSource, stem_of
+from vqtok.formats.tokens import TOKEN_SUFFIXES, Preprocessing, TokenInfo
 from vqtok.jobs.encoding import Encoding, Tally
 from vqtok.jobs.folder_output import FolderOutput
 from vqtok.jobs.pack_output import PackOutput
@@ -112,12 +113,17 @@ def encode_files(
 def _encode_to_files(
     encoding: Encoding, paths: Sequence[Path], target: EncodeTarget, *, force: bool
 ) -> tuple[Path | None, dict[str, Any] | None]:
-    sources = list(find_images(paths))
+    # Only data sets carry captions: a lone photo's .json may be private, and it stays beside it.
+    sources = [
+        replace(source, text_paths=()) if isinstance(source, FileSource) else source
+        for source in find_images(paths)
+    ]
     files = [
         target.file or Path((s.path if s.shares_stem else stem_of(s.path)) + target.suffix)
         for s in sources
     ]
-    protected = [*paths, *filter(None, [encoding.tokenizer.path])]
+    inputs = [*paths, encoding.tokenizer.path]
+    protected = [path for path in inputs if path and path.suffix.lower() in TOKEN_SUFFIXES]
     for file in files:
         check_output(file, force=force, inputs=protected)
     wait_for_ranks()
@@ -158,13 +164,17 @@ def _encode_into_folder(
         output = PackOutput(folder, wanted, tokenizer, sources, shard_size, force=force)
     else:
         output = FolderOutput(folder, wanted, encoding.options.max_pixels, force=force)
+    is_new = not folder.exists()
     wait_for_ranks()  # every rank has judged the folder as it was
     if rank() == 0:
         output.begin()
     wait_for_ranks()
     parts = gather_objects(output.fill(encoding, enumerate(find_images(paths, folder))))
+    succeeded = any(gather_objects(encoding.tally.encoded))
     if rank() == 0:
         output.finish(parts)
+        if is_new and not succeeded:
+            shutil.rmtree(folder)
 
 
 def _roots(paths: Sequence[Path]) -> set[Path]:

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from vqtok.nn.ranks import from_first_rank, sum_over_ranks, world_size
 from vqtok.nn.search import nearest_codes
 
-
 PATIENCE = 40.0
 
 

@@ -60,9 +60,11 @@ def train(
     recipe, paths, run = recipe or Recipe(), input_paths(inputs), RunFolder(Path(output))
     if run.path.resolve() in [path.resolve() for path in paths]:
         raise UsageError(f"{output}: is also an input. Give the run a folder of its own.")
-    base = None if start_from is None or resume else load(start_from, "cpu")
+    base = None if start_from is None else load(start_from, "cpu")
     if resume:
         saved, state = run.read_checkpoint()
+        if base and base.fingerprint != saved.base_fingerprint:
+            raise UsageError(f"{output}: was not started from {start_from}. Leave --from out.")
         recipe = _resumed_recipe(recipe, Recipe.of(saved.recipe, run.checkpoint), run)
     else:
         recipe = recipe.resolved(base.info.config if base else None)

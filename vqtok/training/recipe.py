@@ -100,6 +100,8 @@ class Recipe(BaseModel):
             raise UsageError(
                 f'{path}: not valid TOML ({cause_of(error)}). Write lines like update = "ema".'
             ) from None
+        if not settings:
+            raise UsageError(f"{path}: holds no settings. Write some, or leave --config out.")
         return cls.of(settings, path)
 
     def given(self) -> dict[str, Any]:
