@@ -15,9 +15,11 @@ from common import ROOT, table
 from matplotlib.figure import Figure
 
 import vqtok
+from vqtok.evaluation import metrics
+from vqtok.evaluation.usage import CodebookUsage
 
 SEEDS = (0, 1, 2)
-SHARED = {"steps": 800, "stride": 4, "codebook_size": 512, "batch_size": 16}
+SHARED = {"steps": 700, "stride": 4, "codebook_size": 512, "batch_size": 16}
 CLASSIC = vqtok.Recipe.read(ROOT / "examples" / "classic.toml").given()
 ROTATION, UNSCALED = {"gradient": "rotation"}, {"gradient": "unscaled-rotation"}
 GROUPS = {
@@ -54,7 +56,13 @@ def train_and_measure(job):
     if not (run / "model.safetensors").exists():
         recipe = vqtok.Recipe(**GROUPS[group][variant] | SHARED, seed=seed)
         vqtok.train(arguments.train, run, recipe, force=True, device="cpu")
-    return vqtok.measure(arguments.test, models=run).figures(), vqtok.measure(run).log
+    tokenizer, images = vqtok.load(run, "cpu"), np.load(arguments.test)
+    grids = tokenizer.encode_pixels(images)
+    decoded = tokenizer.decode_grids(grids, images.shape[2], images.shape[1])
+    usage = CodebookUsage(tokenizer.codebook_size)
+    usage.add(grids)
+    psnr = np.mean([metrics.psnr(metrics.mse(*pair)) for pair in zip(images, decoded, strict=True)])
+    return usage.figures() | {"psnr": psnr}, vqtok.measure(run).log
 
 
 def spread(values, digits):

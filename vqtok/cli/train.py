@@ -60,7 +60,7 @@ def train(
         bool | None, _quantizer_option("--revival/--no-revival", help="Revive dead codes (on).")
     ] = None,
     beta: Annotated[float | None, _quantizer_option(help="Codebook loss weight (1).")] = None,
-    gamma: Annotated[float | None, _quantizer_option(help="Commitment weight (0.05).")] = None,
+    gamma: Annotated[float | None, _quantizer_option(help="Commitment weight (0.25).")] = None,
     device: options.Device = "auto",
     force: options.Force = False,
     as_json: options.Json = False,

@@ -63,7 +63,7 @@ class VectorQuantizer(Quantizer):
         dim: int,
         *,
         update: CodebookUpdate,
-        gamma: float = 0.05,
+        gamma: float = 0.25,
         estimator: GradientEstimator | None = None,
         start: nn.Module | None = None,
         lookup: nn.Module | None = None,

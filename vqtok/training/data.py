@@ -20,9 +20,8 @@ from vqtok.formats.images import ReadOptions
 from vqtok.formats.sources import ImageSource
 from vqtok.training.recipe import Recipe
 
-_CROP_SIZE = 96
-_BATCH_PIXELS = 16 * 96 * 96
-_LARGEST_BATCH = 64
+_CROP_SIZES = {4: 56, 8: 96, 16: 128}
+_BATCH_SIZE = 16
 _VALIDATION_SIDE = 512
 _STREAMED_SIDE = 1024
 _LARGEST_WINDOW = 20_000
@@ -42,7 +41,7 @@ class TrainingData:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self.recipe, self.rank = recipe, rank
+        self.recipe, self.rank, self._stride = recipe, rank, stride
         self.skipped: dict[str, str] = {}
         self._on_skip = on_skip
         self._options = ReadOptions(size=recipe.size)
@@ -73,9 +72,10 @@ class TrainingData:
         sample = map(self._read, islice(rest, max(0, 32 - len(shapes))))
         shapes += [pixels.shape[:2] for pixels in sample if pixels is not None]
         typical = int(np.median(np.min(shapes, axis=1)))
-        self.crop = recipe.crop_size or max(stride, min(_CROP_SIZE, typical) // stride * stride)
-        self.batch_size = recipe.batch_size or min(_LARGEST_BATCH, _BATCH_PIXELS // self.crop**2)
-        self._plan_windows(np.maximum(shapes, self.crop))
+        usual = _CROP_SIZES[stride]
+        self.crop = recipe.crop_size or max(stride, min(usual, typical) // stride * stride)
+        self.batch_size = recipe.batch_size or _BATCH_SIZE * (2 if 3 * self.crop < 2 * usual else 1)
+        self._plan_windows(np.maximum(shapes, self.crop + stride - 1))
         self._loader = ThreadPoolExecutor(1)
         self._windows: dict[int, Future[list[np.ndarray]]] = {}
         self._closed = False
@@ -140,8 +140,11 @@ class TrainingData:
         if self.streams:
             rng = np.random.default_rng([self.recipe.seed, window, index])
             pixels = _random_region(pixels, self._side, rng).copy()
-        missing = [(0, max(0, self.crop - side)) for side in pixels.shape[:2]]
-        return np.pad(pixels, [*missing, (0, 0)], "symmetric") if np.any(missing) else pixels
+        # Small images are mirrored outwards until a crop can start anywhere within a token.
+        # Otherwise the network meets the same few patches again and again, and overfits.
+        missing = [max(0, self.crop + self._stride - 1 - side) for side in pixels.shape[:2]]
+        padding = [(count // 2, count - count // 2) for count in missing]
+        return np.pad(pixels, [*padding, (0, 0)], "symmetric") if any(missing) else pixels
 
     def _read(self, source: ImageSource) -> np.ndarray | None:
         try:

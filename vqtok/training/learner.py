@@ -22,7 +22,6 @@ _ESTIMATORS = {
     "unscaled-rotation": parts.UnscaledRotation,
 }
 _WARMUP_STEPS = 30
-_CONSTANT_SHARE = 0.3
 _KMEANS_LATENTS_PER_CODE = 4
 
 
@@ -86,7 +85,7 @@ class Learner:
         recipe = self.recipe
         # Revival draws at random. Seeding by step leaves no generator state to checkpoint.
         torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step]).generate_state(1)[0]))
-        schedule = min(1, (step + 1) / _WARMUP_STEPS, (1 - progress) / (1 - _CONSTANT_SHARE))
+        schedule = min((step + 1) / _WARMUP_STEPS, 1 - progress)
         rate = (recipe.learning_rate or 0.0) * schedule
         for group in self.optimizer.param_groups:
             group["lr"] = rate

@@ -21,7 +21,7 @@ Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
 
 # Encoder widths and blocks, then the decoder's.
 _NETWORKS = {
-    4: ((32, 64), (0, 2), (32, 64), (1, 3)),
+    4: ((16, 64), (0, 4), (16, 64), (0, 4)),
     8: ((48, 96), (0, 2), (48, 96), (1, 3)),
     16: ((32, 64, 128), (0, 0, 2), (32, 64, 128), (0, 1, 3)),
 }
@@ -169,14 +169,14 @@ class Recipe(BaseModel):
             return
         if values.setdefault("update", "ema") == "ema":
             _refuse(values, ["beta"], "with EMA updates, which replace the codebook loss")
-            # Each code should average some 64 latents, and a large codebook sees them rarely.
-            values.setdefault("ema_decay", max(0.99, 1 - 36 / values["codebook_size"]))
+            # Each code should average some 20 latents, and a large codebook sees them rarely.
+            values.setdefault("ema_decay", max(0.95, 1 - 120 / values["codebook_size"]))
         else:
             _refuse(values, ["ema_decay"], "with update = loss")
             values.setdefault("beta", 1.0)
         if not fine_tuning:
             values.setdefault("start", "kmeans")
-        values.update({"gradient": "straight-through", "revival": True, "gamma": 0.05} | values)
+        values.update({"gradient": "straight-through", "revival": True, "gamma": 0.25} | values)
 
 
 def _refuse(values: dict[str, Any], keys: Iterable[str], context: str) -> None:
