@@ -1,6 +1,7 @@
 """The command line. Commands import the library when they run, so --help never waits for torch."""
 
 import io
+import os
 import re
 import sys
 import warnings
@@ -43,6 +44,9 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    # Read when torch loads. Its threads otherwise wait for each other by spinning for
+    # milliseconds, which makes small steps some 30 times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # Pillow warns about damage that either does no harm or ends in an error of ours.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
