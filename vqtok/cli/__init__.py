@@ -16,6 +16,8 @@ from vqtok.errors import UsageError, VqtokError
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
+    # The boxed help labels flags "<bool>", as if they took a value, and wraps badly at 80 columns.
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -23,7 +23,7 @@ def encode(
     model: options.Model = None,
     format: Annotated[
         Literal["npy", "safetensors"] | None,
-        typer.Option(metavar="", help="npy (default) or safetensors."),
+        typer.Option(help="Default: npy."),
     ] = None,
     bare: Annotated[bool, typer.Option("--bare", help="Write the grid alone.")] = False,
     pack: Annotated[bool, typer.Option("--pack", help="Write shards, not a file each.")] = False,

@@ -27,7 +27,7 @@ def stats(
     ] = None,
     kind: Annotated[
         Literal["images", "tokens"] | None,
-        typer.Option("--as", metavar="", help="images or tokens, where it could be either."),
+        typer.Option("--as", help="For an input that could be either."),
     ] = None,
     shape: options.Shape = None,
     size: options.Size = None,

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
@@ -13,10 +13,6 @@ from vqtok.errors import UsageError
 
 if TYPE_CHECKING:
     from vqtok.training.loop import TrainingResult
-
-
-def _quantizer_option(*names: str, help: str) -> Any:
-    return typer.Option(*names, help=help, metavar="", rich_help_panel="Quantizer")
 
 
 def train(
@@ -38,29 +34,28 @@ def train(
     decoder_only: Annotated[
         bool, typer.Option("--decoder-only", help="With --from: keep stored tokens valid.")
     ] = False,
-    quantizer: Annotated[
-        Literal["vq", "fsq"] | None, _quantizer_option(help="vq (default) or fsq.")
-    ] = None,
-    levels: Annotated[str | None, _quantizer_option(help="FSQ's levels, as in 8,5,5,5.")] = None,
+    quantizer: Annotated[Literal["vq", "fsq"] | None, typer.Option(help="Default: vq.")] = None,
+    levels: Annotated[str | None, typer.Option(help="FSQ's levels, as in 8,5,5,5.")] = None,
     gradient: Annotated[
         Literal["straight-through", "rotation", "unscaled-rotation"] | None,
-        _quantizer_option(help="straight-through (default), rotation or unscaled-rotation."),
+        typer.Option(help="Default: straight-through."),
     ] = None,
     update: Annotated[
-        Literal["ema", "loss"] | None, _quantizer_option(help="ema (default) or loss.")
+        Literal["ema", "loss"] | None, typer.Option(help="How codes move (default ema).")
     ] = None,
     start: Annotated[
-        Literal["kmeans", "uniform"] | None, _quantizer_option(help="kmeans (default) or uniform.")
+        Literal["kmeans", "uniform"] | None,
+        typer.Option(help="Where codes start (default kmeans)."),
     ] = None,
     lookup: Annotated[
         Literal["euclidean", "cosine"] | None,
-        _quantizer_option(help="euclidean (default) or cosine."),
+        typer.Option(help="Default: euclidean."),
     ] = None,
     revival: Annotated[
-        bool | None, _quantizer_option("--revival/--no-revival", help="Revive dead codes (on).")
+        bool | None, typer.Option("--revival/--no-revival", help="Revive dead codes (on).")
     ] = None,
-    beta: Annotated[float | None, _quantizer_option(help="Codebook loss weight (1).")] = None,
-    gamma: Annotated[float | None, _quantizer_option(help="Commitment weight (0.25).")] = None,
+    beta: Annotated[float | None, typer.Option(help="Codebook loss weight (1).")] = None,
+    gamma: Annotated[float | None, typer.Option(help="Commitment weight (0.25).")] = None,
     device: options.Device = "auto",
     force: options.Force = False,
     as_json: options.Json = False,
