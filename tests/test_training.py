@@ -26,6 +26,7 @@ from vqtok.formats.training_log import read_log
 from vqtok.training.data import TrainingData
 from vqtok.training.learner import Learner
 from vqtok.training.run_folder import RunFolder
+from vqtok.training.soap import Soap
 
 
 def checkpoint_step(run):
@@ -71,6 +72,16 @@ def test_every_variant_encodes_decodes_and_measures(cli, crops, changes):
     assert np.load("a.npy").itemsize == (4 if changes.get("codebook_size") else 2)
     assert cli.json("decode", "a.npy", "-m", "run")["size"] == [21, 13]
     assert cli.json("stats", "a.png", "-m", "run")["psnr"] == psnr
+
+
+def test_a_step_is_the_same_share_of_any_kernels_initial_weights():
+    kernels = [torch.nn.Conv2d(width, 8, 3, bias=False).weight for width in (16, 256)]
+    before = [kernel.detach().clone() for kernel in kernels]
+    for kernel in kernels:
+        kernel.grad = torch.randn_like(kernel)
+    Soap(kernels, 1e-3, 0.0, torch.float32).step()
+    narrow, wide = ((k - b).norm().item() / b.norm() for k, b in zip(kernels, before, strict=True))
+    assert narrow > 0 and wide == pytest.approx(narrow, rel=0.1)
 
 
 def test_defaults_cope_with_one_tiny_image_and_a_broken_one(cli):

@@ -75,14 +75,10 @@ class Monitor:
         recipe = self.recipe
         if recipe.quantizer == "fsq":
             return "FSQ's channels are saturated or unused. Lower --learning-rate"
-        if recipe.gradient == "rotation" and entry["norm_ratio"] < 0.5:
-            return (
-                f"‖q‖/‖z‖ is {entry['norm_ratio']:.2g}, which scales down the encoder's gradient. "
-                "Try --start kmeans --revival"
-            )
         if recipe.start == "uniform" and not recipe.revival:
             return (
-                "a uniform start puts codes far from the latents, and unused codes never move. "
+                "a uniform start puts codes far from the latents "
+                f"(‖q‖/‖z‖ is {entry['norm_ratio']:.2g}), and unused codes never move. "
                 "Try --start kmeans --revival"
             )
         if not recipe.revival:

@@ -65,7 +65,7 @@ class Recipe(BaseModel):
     ms_ssim_weight: Weight = 0.03
     optimizer: Literal["soap", "adamw"] = "soap"
     learning_rate: Amount | None = None
-    weight_decay: Weight = 0.01
+    weight_decay: Weight = 0.1
     precision: Literal["auto", "bf16", "fp32"] = "auto"
 
     batch_size: Side | None = None

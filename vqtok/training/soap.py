@@ -17,6 +17,9 @@ _COVARIANCE_RATE = 0.05
 _COVARIANCE_EVERY = 4
 _BASIS_EVERY = 40
 _EARLY_BASIS_STEPS = (2, 5, 10, 20)
+# A kernel with more inputs has smaller weights, so it takes smaller steps. At one rate for all,
+# the blocks' ReLUs die within a few thousand steps and leave a nearly linear network.
+_FULL_RATE_INPUTS = 48
 
 
 class Soap(torch.optim.Optimizer):
@@ -32,17 +35,18 @@ class Soap(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for parameter in group["params"]:
-                state = self.state[parameter]
+                state, rate = self.state[parameter], group["lr"]
                 if parameter.ndim == 4:
                     gradient = parameter.grad.permute(0, 2, 3, 1)
                     direction = self._kernel_direction(state, gradient.flatten(1, 2).contiguous())
                     direction = direction.view(gradient.shape).permute(0, 3, 1, 2)
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                    rate *= min(1, math.sqrt(_FULL_RATE_INPUTS / parameter[0].numel()))
+                    parameter.mul_(1 - rate * group["weight_decay"])
                 else:
                     direction = _adam_direction(state, parameter.grad)
                 step = int(state["step"])
                 correction = math.sqrt(1 - _VARIANCE_DECAY**step) / (1 - _MOMENTUM**step)
-                parameter.add_(direction, alpha=-group["lr"] * correction)
+                parameter.add_(direction, alpha=-rate * correction)
 
     def _kernel_direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:
         """(outputs, taps, inputs) gradient -> the direction to step in."""
