@@ -108,6 +108,7 @@ def test_names_stay_text_in_the_page_and_the_csv(cli):
     page = Path("r.html").read_text("utf-8")
     assert "<img src=x" not in page and "&lt;img src=x" in page
     assert all(uri.startswith("data:") for uri in re.findall(r'src="([^"]*)"', page))
+    assert 'style="color: #' in page
     assert all(word in page for word in ("Worst", "Median", "Best", "Most used codes"))
     with open("r.csv", encoding="utf-8", newline="") as file:
         assert [row["name"] for row in csv.DictReader(file)] == [names[0], "'=1+1.png", names[2]]

@@ -80,8 +80,8 @@ def test_a_step_is_the_same_share_of_any_kernels_initial_weights():
     for kernel in kernels:
         kernel.grad = torch.randn_like(kernel)
     Soap(kernels, 1e-3, 0.0, torch.float32).step()
-    narrow, wide = ((k - b).norm().item() / b.norm() for k, b in zip(kernels, before, strict=True))
-    assert narrow > 0 and wide == pytest.approx(narrow, rel=0.1)
+    narrow, wide = ((k - b).norm() / b.norm() for k, b in zip(kernels, before, strict=True))
+    assert 0.9 < wide / narrow < 1.1
 
 
 def test_defaults_cope_with_one_tiny_image_and_a_broken_one(cli):

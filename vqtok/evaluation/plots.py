@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 from matplotlib import colormaps, rcParams
+from matplotlib.colors import to_hex
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
@@ -13,7 +14,7 @@ from vqtok.evaluation.statistics import Statistics
 from vqtok.tokenizer import Tokenizer
 
 FULL_ERROR = 64
-LINE_COLOURS = rcParams["axes.prop_cycle"].by_key()["color"]
+LINE_COLOURS = [to_hex(colour) for colour in rcParams["axes.prop_cycle"].by_key()["color"]]
 _PICTURE_SIDE = 512
 _PATCH_CONTEXT = 5
 
