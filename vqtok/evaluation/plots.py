@@ -5,8 +5,8 @@ import io
 
 import numpy as np
 from matplotlib import colormaps, rcParams
-from matplotlib.colors import to_hex
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from PIL import Image
 
