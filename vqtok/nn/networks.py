@@ -10,15 +10,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from vqtok.nn.winograd import winograd_conv, winograd_is_faster
+
 
 class PaddedConv(nn.Conv2d):
     """A convolution whose input is padded by replication."""
+
+    bias: Tensor
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
         super().__init__(inputs, outputs, kernel, stride)
         self.margin = (kernel - stride + 1) // 2
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.training and self.kernel_size == (3, 3) and winograd_is_faster(features):
+            return winograd_conv(features, self.weight, self.bias)
         # Autocast would pad in fp32, at the cost of two more copies of every feature map.
         with torch.autocast(features.device.type, enabled=False):
             padded = nn.functional.pad(features, (self.margin,) * 4, mode="replicate")
