@@ -148,3 +148,13 @@ for line in ("encode big.png", "encode huge.bmp", "decode grid.npy -m f8",
     *over, lying = done.stderr.splitlines()
     assert len(over) == 4 and all("over the limit" in line for line in over), done.stderr
     assert "do not fit its config" in lying
+
+
+def test_a_mix_up_points_to_the_right_command_or_option(cli):
+    save_photo("a.png")
+    cli.ok("encode", "a.png")
+    np.save("images.npy", np.zeros((2, 8, 8, 3), np.uint8))
+    assert "decode" in cli.refuses("encode", "a.npy")
+    assert "encode" in cli.refuses("decode", "images.npy", "-m", "f8")
+    assert "--report" in cli.refuses("stats", "a.png", "-o", "r.html", status=2)
+    assert "needs a folder" in cli.refuses("train", "images.npy", "-o", "a.png")

@@ -87,7 +87,7 @@ def test_what_generators_write(cli, f8):
 def test_nothing_is_overwritten_without_force_and_inputs_never(cli):
     cli.ok("encode", save_photo("a.png"))
     assert "--force" in cli.refuses("encode", "a.png")
-    assert "--force" in cli.refuses("decode", "a.npy", "-o", "a.png")
+    assert "--force" in cli.refuses("decode", "a.npy", "-o", save_photo("b.png", seed=1))
     cli.ok("encode", "a.png", "--force")
     np.save("pixels.npy", photo())
     os.link("pixels.npy", "alias.npy")

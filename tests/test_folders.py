@@ -116,7 +116,8 @@ def test_decode_reruns_skip_what_is_done_and_keep_what_differs(cli, photos):
     assert cli.json("decode", "tokens", "-o", "out")["decoded"] == 1
     cli.ok("encode", "photos", "-o", "other", "-m", "f4")
     assert "another model" in cli.refuses("decode", "other", "-o", "out")
-    assert "--force" in cli.refuses("decode", "tokens", "-o", "photos", "--format", "webp")
+    save_photo("mine/B.png", seed=9)
+    assert "--force" in cli.refuses("decode", "tokens", "-o", "mine")
 
 
 def test_captions_stay_with_their_tokens(cli, photos):
@@ -170,3 +171,20 @@ def test_prefetch_keeps_order_and_raises_in_place():
     assert [next(results) for _ in range(600)] == [1 / (600 - n) for n in range(600)]
     with pytest.raises(ZeroDivisionError):
         next(results)
+
+
+@pytest.mark.parametrize("options", [(), ("--bare",), ("--pack",)])
+def test_an_original_is_never_replaced_by_its_reconstruction(cli, options):
+    save_photo("photos/a.png")
+    cli.ok("encode", "photos", "-o", "tokens", *options)
+    for force in ((), ("--force",)):
+        assert "original" in cli.refuses("decode", "tokens", "-o", "photos", "-m", "f8", *force)
+
+
+def test_a_bare_folder_refuses_the_wrong_model(cli):
+    save_photo("photos/a.png")
+    cli.ok("encode", "photos", "-o", "tokens", "--bare")
+    assert "f8-v1" in cli.refuses("decode", "tokens", "-o", "out", "-m", "f4")
+    assert "f8-v1" in cli.refuses("stats", "tokens/a.npy", "-m", "f16")
+    assert "-m" in cli.refuses("decode", "tokens", "-o", "out", status=2)
+    assert cli.json("decode", "tokens", "-o", "out", "-m", "f8")["decoded"] == 1

@@ -141,3 +141,23 @@ def test_the_next_token_example():
     example = runpy.run_path(str(ROOT / "examples" / "next_token.py"))
     losses = example["main"]("photos", "pack", size=32, epochs=8)
     assert losses[-1] < losses[0] - 1
+
+
+@pytest.mark.parametrize("damage", [lambda p: p.write_bytes(b"junk"), lambda p: p.unlink()])
+def test_a_sample_outlives_its_image_turning_unreadable(cli, damage):
+    save_photo("photos/0.png")
+    Path("photos/1.png").symlink_to(save_photo("linked.png", seed=1).resolve())
+    line = ("encode", "photos", "-o", "pack", "--pack")
+    cli.ok(*line)
+    whole = contents("pack")
+    damage(Path("linked.png"))
+    status, _, err = cli(*line)
+    assert status == 1 and "1.png" in err
+    assert contents("pack") == whole
+
+
+def test_a_rerun_on_a_cut_tar_names_the_tar(cli):
+    write_tar("s.tar", {"0.png": png(0), "1.png": png(1)})
+    cli.ok("encode", "s.tar", "-o", "pack", "--pack")
+    os.truncate("s.tar", 700)
+    assert cli.refuses("encode", "s.tar", "-o", "pack", "--pack").startswith("error: s.tar")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError, reading
 from vqtok.formats.models import ModelInfo, read_model_info
-from vqtok.formats.tokens import ModelName, TokenInfo
+from vqtok.formats.stored_tokens import StoredTokens
+from vqtok.formats.tokens import ModelName
 
 DEFAULT_MODEL = "f8"
 MODEL_FILE = "model.safetensors"
@@ -50,7 +51,9 @@ class TokenModels:
         self.named = named
         self._found: dict[tuple[str | None, Path | None], Path] = {}
 
-    def path_for(self, info: TokenInfo | None, pack: Path | None, label: object) -> Path:
+    def path_for(self, stored: StoredTokens) -> Path:
+        # A bare grid always needs its model named; its sidecar only rules out a wrong one.
+        info, pack, label = stored.origin if self.named else stored.info, stored.pack, stored.label
         key = (info.model.fingerprint if info else None, pack)
         if key not in self._found:
             self._found[key] = self._search(info.model, pack, label) if info else self._bare(label)
@@ -82,8 +85,7 @@ class TokenModels:
 
 def wrong_model(name: object, wanted: ModelName, given: ModelName) -> VqtokError:
     return VqtokError(
-        f"{name}: was made with the model {wanted}, not {given}. "
-        "Use the model that made it; a bundled one is found without -m or VQTOK_MODEL."
+        f"{name}: was made with the model {wanted}, not {given}. Name that one with -m."
     )
 
 

@@ -48,6 +48,8 @@ def stats(
     files = [path for path in (csv, report, output) if path]
     if len({path.resolve() for path in files}) < len(files):
         raise UsageError("--csv, --report and -o each need a file of their own.")
+    if output and output.suffix.lower() in (".html", ".htm", ".csv"):
+        raise UsageError(f"{output}: -o writes JSON. Use --report for a page, --csv for a table.")
     for path in files:
         check_stats_output(path, inputs or [], force=force)
     # Not left to typer, which would split a path in the variable at its spaces.

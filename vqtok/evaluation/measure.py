@@ -131,12 +131,12 @@ def _count_tokens(result: Measurement, models: TokenModels, shape: tuple[int, in
             continue
         info = stored.info
         try:
-            path = models.path_for(info, stored.pack, stored.label)
+            path = models.path_for(stored)
         except VqtokError:
             if not info or models.named:
                 raise
             path = None  # tokens that describe themselves can be counted without their model
-        model = info or read_model_info(models.path_for(None, None, stored.label))
+        model = info or read_model_info(models.path_for(stored))
         key = model.fingerprint if isinstance(model, ModelInfo) else model.model.fingerprint
         if key not in groups:
             groups[key] = Statistics(model, path)

@@ -35,7 +35,7 @@ def check_image_array(name: object, shape: tuple[int, ...], dtype: np.dtype) -> 
     if dtype != np.uint8:
         raise VqtokError(
             f"{name}: image arrays must be uint8, since {dtype} has no agreed range. "
-            "Scale it to 0..255 and convert it."
+            "Scale it to 0..255 and convert it; tokens go to decode."
         )
     if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))):
         raise VqtokError(

@@ -1,12 +1,13 @@
 """Tokens wherever they are stored: in files, folder trees or packs."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from vqtok.errors import VqtokError
+from vqtok.errors import VqtokError, reading
 from vqtok.formats.collection import PACK_INDEX
 from vqtok.formats.discovery import input_names, walk
 from vqtok.formats.packs import Pack
@@ -20,6 +21,11 @@ class StoredTokens(NamedTuple):
     grids: np.ndarray  # (h, w), or (N, h, w) for a bare batch
     info: TokenInfo | None
     pack: Path | None = None
+    sidecar: TokenInfo | None = None  # what a token folder recorded about a bare grid
+
+    @property
+    def origin(self) -> TokenInfo | None:
+        return self.info or self.sidecar
 
     def samples(self) -> Iterator[Tokens]:
         for grid in self.grids.reshape(-1, *self.grids.shape[-2:]):
@@ -37,7 +43,9 @@ def find_tokens(
             yield from _pack_tokens(Pack(path), name)
             continue
         try:
-            yield StoredTokens(name, str(path), *read_token_array(path, shape, max_pixels))
+            grids, info = read_token_array(path, shape, max_pixels)
+            sidecar = None if info else read_sidecar(path, grids)
+            yield StoredTokens(name, str(path), grids, info, sidecar=sidecar)
         except VqtokError as error:
             yield error
     if not found:
@@ -62,6 +70,21 @@ def token_paths(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
             for file in folder.files:
                 if suffix_of(file) in TOKEN_SUFFIXES:
                     yield folder.prefix + file, Path(folder.path, file)
+
+
+def sidecar_path(path: Path) -> Path:
+    """Where a token folder keeps a bare grid's metadata."""
+    return path.with_name(f".{path.name}.json")
+
+
+def read_sidecar(path: Path, grid: np.ndarray) -> TokenInfo | None:
+    """None if there is none, or if the grid has since been replaced by one of another shape."""
+    sidecar = sidecar_path(path)
+    if not os.path.exists(sidecar):
+        return None
+    with reading(sidecar):
+        info = TokenInfo.from_json(sidecar.read_bytes(), sidecar)
+    return info if info.grid_shape == grid.shape else None
 
 
 def _pack_tokens(pack: Pack, prefix: str) -> Iterator[StoredTokens]:

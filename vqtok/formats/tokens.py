@@ -132,7 +132,10 @@ def token_dtype(codebook_size: int) -> np.dtype:
 
 def check_token_suffix(path: Path) -> None:
     if path.suffix.lower() not in TOKEN_SUFFIXES:
-        raise UsageError(f"{path}: tokens are written as .npy or .safetensors. Use one of those.")
+        raise UsageError(
+            f"{path}: tokens are written as .npy or .safetensors. "
+            "Use one of those, or end a folder's name with /."
+        )
 
 
 def check_integers(name: object, array: np.ndarray) -> None:
@@ -191,6 +194,8 @@ def read_token_array(
                 f"{math.prod(shape):,} tokens. Correct --shape, or remove start and end tokens."
             )
         array = array.reshape(*array.shape[:-1], *shape)
+    if array.ndim == 4 and array.dtype == np.uint8:
+        raise VqtokError(f"{path}: holds uint8 images of shape {array.shape}. Give it to encode.")
     if array.ndim not in (2, 3):
         raise VqtokError(
             f"{path}: shape {array.shape} is neither a grid (h, w) nor a batch (N, h, w). "

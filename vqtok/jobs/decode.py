@@ -20,7 +20,7 @@ from vqtok.formats.atomic import check_output
 from vqtok.formats.discovery import Inputs, PathLike, input_paths
 from vqtok.formats.images import IMAGE_SUFFIXES
 from vqtok.formats.pictures import check_picture_format, read_stamp, write_picture
-from vqtok.formats.sources import is_safe_name, stem_of
+from vqtok.formats.sources import FileSource, is_safe_name, stem_of
 from vqtok.formats.stored_tokens import StoredTokens, find_tokens
 from vqtok.formats.tokens import check_values
 from vqtok.jobs.encoding import stack
@@ -54,6 +54,7 @@ class _Task(NamedTuple):
     grid: np.ndarray
     path: Path
     label: str
+    source_sha256: str | None
 
     @property
     def stamp(self) -> str:
@@ -82,6 +83,7 @@ def decode_files(
         for last in plan.tasks():
             wanted.append(force or not plan.is_done(last))
             if wanted[-1]:
+                _refuse_to_replace_source(last)
                 check_output(last.path, force=force, inputs=[Path(last.label)])
         wait_for_ranks()
         todo = (task for task, flag in zip(plan.tasks(), wanted, strict=True) if flag)
@@ -133,7 +135,7 @@ class _Plan:
 
     def tasks(self) -> Iterator[_Task]:
         for stored in self._found():
-            path = self.models.path_for(stored.info, stored.pack, stored.label)
+            path = self.models.path_for(stored)
             if path not in self.tokenizers:
                 self.tokenizers[path] = load(path, self.device)
             tokenizer = self.tokenizers[path]
@@ -145,8 +147,10 @@ class _Plan:
             except VqtokError as error:
                 self.failed[str(error)] = None
                 continue
+            digest = stored.origin.source.sha256 if stored.origin else None
             for number, tokens in enumerate(stored.samples()):
-                yield _Task(tokenizer, size, tokens.grid, self._path(stored, number), stored.label)
+                output = self._path(stored, number)
+                yield _Task(tokenizer, size, tokens.grid, output, stored.label, digest)
 
     def is_done(self, task: _Task) -> bool:
         """A rerun into a folder passes over what the same model made from the same tokens."""
@@ -186,6 +190,13 @@ class _Plan:
 
 def _has_suffix(output: PathLike | None) -> bool:
     return output is not None and Path(output).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _refuse_to_replace_source(task: _Task) -> None:
+    if os.path.isfile(task.path) and FileSource("", str(task.path)).digest() == task.source_sha256:
+        raise VqtokError(
+            f"{task.path}: is the original of {task.label}, which is never overwritten. Change -o."
+        )
 
 
 def _refuse_pixels(stored: StoredTokens) -> None:

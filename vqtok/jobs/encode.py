@@ -27,7 +27,7 @@ from vqtok.formats.discovery import (
     is_container,
 )
 from vqtok.formats.images import ReadOptions
-from vqtok.formats.sources import FileSource, stem_of
+from vqtok.formats.sources import BrokenSource, FileSource, stem_of
 from vqtok.formats.tokens import TOKEN_SUFFIXES, Preprocessing, TokenInfo
 from vqtok.jobs.encoding import Encoding, Tally
 from vqtok.jobs.folder_output import FolderOutput
@@ -124,7 +124,9 @@ def _encode_to_files(
     ]
     inputs = [*paths, encoding.tokenizer.path]
     protected = [path for path in inputs if path and path.suffix.lower() in TOKEN_SUFFIXES]
-    for file in files:
+    for source, file in zip(sources, files, strict=True):
+        if isinstance(source, BrokenSource) and len(files) == 1:
+            raise VqtokError(source.problem)
         check_output(file, force=force, inputs=protected)
     wait_for_ranks()
     picture = None

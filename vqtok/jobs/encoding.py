@@ -17,6 +17,8 @@ from vqtok.tokenizer import Tokenizer
 
 # Given a source and its hash: its stored tokens if they still hold, else None.
 Lookup = Callable[[ImageSource, str], Tokens | None]
+# Given a source that cannot be read: the tokens to pass on for it, if any.
+Fallback = Callable[[ImageSource], Tokens | None]
 Numbered = tuple[int, ImageSource]
 
 _LARGEST_BATCH = 256
@@ -60,11 +62,13 @@ class Encoding:
         self.tally = Tally(CodebookUsage(tokenizer.codebook_size))
         self._measured, self._advance = measured, advance
 
-    def run(self, sources: Iterable[Numbered], lookup: Lookup) -> Iterator[Item]:
-        """The readable sources with their tokens, in order. The others go to `tally.failed`."""
+    def run(
+        self, sources: Iterable[Numbered], lookup: Lookup, fallback: Fallback = lambda _: None
+    ) -> Iterator[Item]:
+        """The sources that have tokens, in order. Unreadable ones go to `tally.failed`."""
         batch: list[Item] = []
         shape = None
-        for item in prefetch(partial(self._read, lookup), sources, _bytes_of):
+        for item in prefetch(partial(self._read, lookup, fallback), sources, _bytes_of):
             if item.picture and item.picture.pixels.shape != shape:
                 yield from self._finish(batch)
                 batch, shape = [], item.picture.pixels.shape
@@ -75,7 +79,7 @@ class Encoding:
                 batch = []
         yield from self._finish(batch)
 
-    def _read(self, lookup: Lookup, numbered: Numbered) -> Item:
+    def _read(self, lookup: Lookup, fallback: Fallback, numbered: Numbered) -> Item:
         item = Item(*numbered)
         try:
             item.digest, item.texts = item.source.digest(), item.source.texts()
@@ -88,23 +92,24 @@ class Encoding:
             else:
                 item.picture = item.source.picture(self.options)
         except VqtokError as error:
-            item.problem = str(error)
+            item.problem, item.tokens = str(error), fallback(item.source)
         return item
 
     def _finish(self, batch: list[Item]) -> Iterator[Item]:
         self._encode(batch)
         tally = self.tally
         for item in batch:
-            if item.tokens and item.tokens.info:
+            if item.problem:
+                tally.failed[item.number] = item.problem
+            elif item.tokens and item.tokens.info:
                 tally.encoded += item.picture is not None
                 tally.unchanged += item.picture is None
                 tally.pixels += item.tokens.info.width * item.tokens.info.height
                 tally.multi_frame += item.tokens.info.source.frames > 1
                 tally.usage.add(item.tokens.grid)
                 item.picture = None
+            if item.tokens:
                 yield item
-            else:
-                tally.failed[item.number] = item.problem
             self._advance()
 
     def _encode(self, batch: list[Item]) -> None:

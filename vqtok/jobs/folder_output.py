@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from vqtok.errors import VqtokError, reading
+from vqtok.errors import VqtokError
 from vqtok.formats.atomic import write_bytes, writing
 from vqtok.formats.collection import Collection, ShardEntry, read_collection
 from vqtok.formats.sources import ArraySource, ImageSource, stem_of
-from vqtok.formats.stored_tokens import token_paths
-from vqtok.formats.tokens import TokenInfo, Tokens, load_tokens
+from vqtok.formats.stored_tokens import read_sidecar, sidecar_path, token_paths
+from vqtok.formats.tokens import Tokens, load_tokens
 from vqtok.jobs.encoding import Encoding, Numbered
 from vqtok.nn.ranks import rank, world_size
 
@@ -44,7 +44,7 @@ class FolderOutput:
                     # In this order, a kill never leaves old tokens under a new record.
                     with writing(path):
                         path.unlink(missing_ok=True)
-                    write_bytes(_sidecar(path), item.tokens.info.to_json().encode())
+                    write_bytes(sidecar_path(path), item.tokens.info.to_json().encode())
                 item.tokens.save(path, bare=self.bare, force=True)
         return []
 
@@ -89,16 +89,10 @@ class FolderOutput:
             tokens = load_tokens(path, max_pixels=self.max_pixels)
             if not self.bare or tokens.info:
                 return tokens
-            with reading(path):
-                return Tokens(tokens.grid, TokenInfo.from_json(_sidecar(path).read_bytes(), path))
+            return Tokens(tokens.grid, read_sidecar(path, tokens.grid))
         except VqtokError:
             return None
 
 
 def _owner(tokens: Tokens | None) -> str | None:
     return tokens.info.source.name if tokens and tokens.info else None
-
-
-def _sidecar(path: Path) -> Path:
-    """Where a bare grid's metadata goes, so that a rerun can tell whether its image changed."""
-    return path.with_name(f".{path.name}.json")

@@ -15,7 +15,7 @@ from vqtok.formats.atomic import write_bytes, writing
 from vqtok.formats.collection import Collection, ShardEntry, read_collection
 from vqtok.formats.models import StoredModel
 from vqtok.formats.packs import OpenShards, Shard, build_shard, shard_name
-from vqtok.formats.sources import ImageSource, is_hidden
+from vqtok.formats.sources import BrokenSource, ImageSource, is_hidden
 from vqtok.formats.tokens import Tokens
 from vqtok.jobs.encoding import Encoding, Numbered
 from vqtok.nn.ranks import rank, world_size
@@ -61,8 +61,14 @@ class PackOutput:
             self._refuse_to_drop(sources)
 
     def _refuse_to_drop(self, sources: Iterable[ImageSource]) -> None:
-        present = np.fromiter((hash(source.name) for source in sources), np.int64)
+        present, problem = array("q"), ""
+        for source in sources:
+            present.append(hash(source.name))
+            if isinstance(source, BrokenSource):
+                problem = source.problem
         gone = self._places[~np.isin(self._keys, present)]
+        if len(gone) and problem:
+            raise VqtokError(f"{problem} Until then, {self.folder} is left as it is.")
         if len(gone):
             example = Shard(self._paths[gone[0, 1]]).info(gone[0, 2]).source.name
             raise VqtokError(
@@ -84,7 +90,7 @@ class PackOutput:
         for number, group in groupby(sources, lambda pair: pair[0] // self.shard_size):
             if number % world_size() != rank():
                 continue
-            items = encoding.run(list(group), self._lookup)
+            items = encoding.run(list(group), self._lookup, fallback=self._lookup)
             if shard := build_shard(number, (item.tokens for item in items if item.tokens)):
                 entry, data = shard
                 entries.append(entry)
@@ -110,14 +116,15 @@ class PackOutput:
                 with writing(path):
                     path.unlink()
 
-    def _lookup(self, source: ImageSource, digest: str) -> Tokens | None:
+    def _lookup(self, source: ImageSource, digest: str | None = None) -> Tokens | None:
+        """With no digest, whatever is stored: an image that turns unreadable keeps its sample."""
         key = hash(source.name)
         matches = slice(self._keys.searchsorted(key), self._keys.searchsorted(key, "right"))
         for _, number, row in self._places[matches].tolist():
             with self._lock:
                 tokens = self._open.get(self._paths[number]).read(row)
             stored = tokens.info and tokens.info.source
-            if stored and (stored.name, stored.sha256) == (source.name, digest):
+            if stored and stored.name == source.name and digest in (None, stored.sha256):
                 return tokens
         return None
 

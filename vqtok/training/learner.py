@@ -52,8 +52,7 @@ class Learner:
         self.optimizer = self._build_optimizer()
         self._forward: nn.Module = self.network
         if is_distributed():
-            # The quantizer keeps its own buffers equal, with sums over all ranks.
-            self._forward = DistributedDataParallel(self.network, broadcast_buffers=False)
+            self._forward = DistributedDataParallel(self.network)
 
     def _build_optimizer(self) -> torch.optim.Optimizer:
         decay = self.recipe.weight_decay

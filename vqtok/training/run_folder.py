@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,6 +34,8 @@ class CheckpointInfo(Record):
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
+        if os.path.isfile(path):
+            raise VqtokError(f"{path}: is a file, but a run needs a folder. Choose another -o.")
         self.path = path
         self.model = path / MODEL_FILE
         self.checkpoint = path / "checkpoint.safetensors"
