@@ -106,7 +106,7 @@ def breakdown(tokenizer, images, latents, folder):
 
 
 def folder_rate(tokenizer, folder):
-    images = photos(folder)
+    images = [np.array(vqtok.read_image(path)) for path in sorted(folder.glob("*.jpg"))]
     shares = []
     for _ in range(3):
         in_memory = milliseconds(lambda image: tokenizer.encode_pixels(image[None]), images, 1)
