@@ -43,8 +43,11 @@ def test_flat_black_grey_and_white_come_back_to_the_edges(request, name, level):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_model_is_small_and_made_by_its_recipe(name):
     tokenizer = vqtok.load(name, "cpu")
-    recipe = vqtok.Recipe.read(ROOT / "models" / f"{name.partition('-')[0]}.toml")
-    assert vqtok.Recipe.of(tokenizer.info.training["recipe"]) == recipe.resolved()
+    base = None
+    for path in sorted((ROOT / "models").glob(f"{name.partition('-')[0]}-stage*.toml")):
+        recipe = vqtok.Recipe.read(path).resolved(base)
+        base = recipe.architecture()
+    assert vqtok.Recipe.of(tokenizer.info.training["recipe"]) == recipe
     assert tokenizer.path.stat().st_size <= 10_000_000
 
 
