@@ -32,9 +32,7 @@ def test_the_source_encodes_to_the_stored_tokens(name):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("level", [0, 128, 255])
-def test_flat_black_grey_and_white_come_back_to_the_edges(request, name, level):
-    if (name, level) == ("f16-v1", 128):
-        request.applymarker(pytest.mark.xfail(reason="4 levels off", strict=True))
+def test_flat_black_grey_and_white_come_back_to_the_edges(name, level):
     tokenizer = vqtok.load(name, "cpu")
     decoded = tokenizer.decode(tokenizer.encode(np.full((70, 100), level, np.uint8)))
     assert np.abs(np.array(decoded, int) - level).max() <= 2
