@@ -46,6 +46,12 @@ class Autoencoder(nn.Module):
         if isinstance(self.quantizer, VectorQuantizer):
             self.quantizer.started.fill_(True)
 
+    def continue_from(self, base: "Autoencoder") -> None:
+        """Compute what `base` does. Its decoder may have fewer blocks."""
+        self.decoder.copy_from(base.decoder)
+        kept = {name: v for name, v in base.weights().items() if not name.startswith("decoder.")}
+        self.load_weights(self.weights() | kept)
+
 
 def fixed_quantizer(config: ModelConfig) -> Quantizer:
     if config.levels:

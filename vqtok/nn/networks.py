@@ -119,5 +119,12 @@ class Decoder(nn.Module):
         self.layers = nn.Sequential(*layers)
         self.halo = math.ceil(reach / stride)
 
+    def copy_from(self, source: "Decoder") -> None:
+        """Take the weights of a decoder with no more blocks. Extra blocks stay the identity."""
+        remaining = list(source.layers)
+        for layer in self.layers:
+            if type(layer) is type(remaining[0]):
+                layer.load_state_dict(remaining.pop(0).state_dict())
+
     def forward(self, codes: Tensor) -> Tensor:
         return self.layers(codes.permute(0, 3, 1, 2))

@@ -37,15 +37,17 @@ class NonFiniteStep(ArithmeticError):
 
 
 class Learner:
-    def __init__(self, recipe: Recipe, device: torch.device, weights: Weights | None) -> None:
+    def __init__(
+        self, recipe: Recipe, device: torch.device, base: parts.Autoencoder | None
+    ) -> None:
         self.recipe, self.device = recipe, device
         fast = recipe.precision == "bf16" or (recipe.precision == "auto" and has_fast_bf16(device))
         self.dtype = torch.bfloat16 if fast else torch.float32
         torch.manual_seed(recipe.seed)
         config = recipe.architecture()
         self.network = parts.Autoencoder(config, build_quantizer(recipe, config))
-        if weights:
-            self.network.load_weights(weights)
+        if base:
+            self.network.continue_from(base)
         self.network.encoder.requires_grad_(not recipe.decoder_only)
         self.network.to(device)
         self.trained = [p for p in self.network.parameters() if p.requires_grad]

@@ -78,7 +78,7 @@ def train(
             ranks=world_size(),
         )  # fmt: skip
         with closing(data):
-            learner = Learner(recipe, target, base.network.weights() if base else None)
+            learner = Learner(recipe, target, base.network if base else None)
             settings = recipe.model_dump(exclude_none=True)
             settings |= {"crop_size": data.crop, "batch_size": data.batch_size}
             if resume:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import operator
 import os
 import tomllib
 from collections.abc import Iterable
@@ -119,14 +120,9 @@ class Recipe(BaseModel):
         """With every default that applies filled in. `base` is the model being fine-tuned."""
         values = self.model_dump(exclude_none=True)
         if base:
-            for key, value in base.model_dump().items():
-                if values.get(key, value) != value:
-                    raise UsageError(
-                        f"{key} = {values[key]} differs from the --from model's {value}. "
-                        "Leave it out: fine-tuning keeps the model's shape."
-                    )
+            _check_shape_continues(values, base)
             _refuse(values, ["start"], "when --from supplies the codebook")
-            values |= base.model_dump(exclude_none=True)
+            values = base.model_dump(exclude_none=True) | values
         elif self.decoder_only:
             raise UsageError("--decoder-only needs a trained encoder. Add --from MODEL.")
         self._fill_shape(values)
@@ -177,6 +173,17 @@ class Recipe(BaseModel):
         if not fine_tuning:
             values.setdefault("start", "kmeans")
         values.update({"gradient": "straight-through", "revival": True, "gamma": 0.25} | values)
+
+
+def _check_shape_continues(values: dict[str, Any], base: ModelConfig) -> None:
+    for key, old in base.model_dump().items():
+        new = values.get(key, old)
+        deepens = key == "decoder_blocks" and all(map(operator.ge, new, old))
+        if new != old and not deepens:
+            raise UsageError(
+                f"{key} = {new} differs from the --from model's {old}. Leave it out: "
+                "fine-tuning keeps the model's shape, and can only add decoder_blocks."
+            )
 
 
 def _refuse(values: dict[str, Any], keys: Iterable[str], context: str) -> None:
