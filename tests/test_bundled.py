@@ -50,6 +50,6 @@ def test_each_model_is_small_and_made_by_its_recipe(name):
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the Kodak images")
-@pytest.mark.parametrize(("model", "psnr"), [("f4", 31.5), ("f8", 26.3), ("f16", 24.2)])
+@pytest.mark.parametrize(("model", "psnr"), [("f4", 31.5), ("f8", 27.3), ("f16", 24.2)])
 def test_quality_on_kodak(model, psnr):
     assert vqtok.encode_files(SHARED / "kodak", "tokens", model=model).psnr >= psnr
