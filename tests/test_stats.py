@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import pytorch_msssim
 import torch
-from conftest import photo, save_photo
+from conftest import photo, save_photo, tiny_recipe
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
@@ -86,6 +86,18 @@ def test_models_are_compared_and_never_pooled(cli, photos):
     assert figures["codes_used"] is None
     assert [model["model"] for model in figures["models"]] == ["f4-v1", "f8-v1"]
     assert "f4-v1" in cli.refuses("stats", "mixed", "-m", "f8")
+
+
+def test_models_of_one_name_are_told_apart(cli, photos, crops, tiny_run):
+    vqtok.train(crops, tiny_run.name, tiny_recipe(steps=2), device="cpu")
+    both = ("-m", str(tiny_run), "-m", tiny_run.name)
+    for arguments in (both, ("photos", *both, "--csv", "rows.csv")):
+        models = cli.json("stats", *arguments)["models"]
+        names = {model["model"] for model in models}
+        assert names == {f"tiny ({model['fingerprint'][:12]})" for model in models}
+    assert {
+        row["model"] for row in csv.DictReader(Path("rows.csv").read_text().splitlines())
+    } == names
 
 
 def test_bare_stats_shows_recorded_figures(cli, f8):

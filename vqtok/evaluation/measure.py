@@ -14,7 +14,7 @@ from vqtok.formats.images import Picture, ReadOptions
 from vqtok.formats.models import ModelInfo, read_model, read_model_info
 from vqtok.formats.sources import ImageSource
 from vqtok.formats.stored_tokens import find_tokens
-from vqtok.formats.tokens import check_values
+from vqtok.formats.tokens import ModelName, check_values
 from vqtok.formats.training_log import LOG_FILE, read_log
 from vqtok.limits import MAX_PIXELS
 from vqtok.prefetch import prefetch
@@ -38,7 +38,11 @@ class Measurement:
 
     def by_model(self) -> list[dict[str, Any]]:
         measured = [(s.model, s.stride, s.figures()) for s in self.measured]
-        recorded = [(name_of(info), info.config.stride, info.validation) for info in self.recorded]
+        names = _told_apart([name_of(info) for info in self.recorded])
+        recorded = [
+            (name, info.config.stride, info.validation)
+            for name, info in zip(names, self.recorded, strict=True)
+        ]
         return [
             {"model": model.name, "fingerprint": model.fingerprint, "stride": stride}
             | dict.fromkeys(_ALWAYS_PRESENT)
@@ -91,7 +95,21 @@ def measure(
     if result.failed and not any(statistics.rows for statistics in result.measured):
         others = len(result.failed) - 1
         raise VqtokError(result.failed[0] + bool(others) * f" The other {others:,} failed too.")
+    names = _told_apart([statistics.model for statistics in result.measured])
+    for name, statistics in zip(names, result.measured, strict=True):
+        statistics.model = name
     return result
+
+
+def _told_apart(models: list[ModelName]) -> list[ModelName]:
+    """Runs in different folders often share a name; theirs get the fingerprint as well."""
+    names = [model.name for model in models]
+    return [
+        ModelName(name=str(model), fingerprint=model.fingerprint)
+        if names.count(model.name) > 1
+        else model
+        for model in models
+    ]
 
 
 def _measure_images(
