@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import vqtok
-from vqtok.formats.images import IMAGE_SUFFIXES
+from vqtok.images.read import IMAGE_SUFFIXES
 
 ROOT = Path(__file__).parent.parent
 

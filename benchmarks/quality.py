@@ -16,7 +16,7 @@ from common import ROOT, photos, table
 from PIL import Image, ImageDraw
 
 import vqtok
-from vqtok.evaluation import metrics
+from vqtok.stats import quality as metrics
 
 MODELS = ("f4", "f8", "f16")
 CODECS = {"JPEG": {"optimize": True}, "WEBP": {"method": 6}, "AVIF": {}}

@@ -15,8 +15,8 @@ from common import ROOT, table
 from matplotlib.figure import Figure
 
 import vqtok
-from vqtok.evaluation import metrics
-from vqtok.evaluation.usage import CodebookUsage
+from vqtok.stats import quality as metrics
+from vqtok.stats.usage import CodebookUsage
 
 SEEDS = (0, 1, 2)
 SHARED = {"steps": 700, "stride": 4, "codebook_size": 512, "batch_size": 16}

@@ -18,8 +18,8 @@ from PIL import Image
 from vector_quantize_pytorch import VectorQuantize
 
 import vqtok
-from vqtok.formats.pictures import write_picture
-from vqtok.nn.autoencoder import to_unit_range
+from vqtok.images.write import write_picture
+from vqtok.models.autoencoder import to_unit_range
 
 FOLDER_IMAGES = 240
 

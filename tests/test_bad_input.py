@@ -11,7 +11,7 @@ import safetensors.numpy
 from conftest import photo, save_photo
 from PIL import Image
 
-from vqtok.formats.models import read_model
+from vqtok.models.file import read_model
 
 
 def save_with_metadata(path, tensors, fields):

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vqtok
-from vqtok.formats.models import read_model
+from vqtok.models.file import read_model
 
 fuzz = settings(max_examples=150)
 scalars = st.none() | st.booleans() | st.integers() | st.integers(-1, 20) | st.floats() | st.text()

@@ -12,7 +12,7 @@ from conftest import SHARED, photo, save_photo
 from PIL import Image, ImageCms
 
 import vqtok
-from vqtok.formats import images
+from vqtok.images import read as images
 
 SRGB_COLORANTS = [(0.4361, 0.2225, 0.0139), (0.3851, 0.7169, 0.0971), (0.1431, 0.0606, 0.7141)]
 ADOBE_COLORANTS = [(0.6097, 0.3111, 0.0195), (0.2053, 0.6257, 0.0609), (0.1492, 0.0632, 0.7446)]

@@ -12,7 +12,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import vqtok
-from vqtok.evaluation import metrics
+from vqtok.stats import quality as metrics
 
 
 @pytest.fixture

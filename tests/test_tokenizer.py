@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import vqtok
-from vqtok.nn.autoencoder import to_levels, to_unit_range
+from vqtok.models.autoencoder import to_levels, to_unit_range
 
 MODELS = ["f4", "f8", "f16"]
 

@@ -21,12 +21,12 @@ from conftest import (
 )
 
 import vqtok
-from vqtok.formats.models import read_model
-from vqtok.formats.training_log import read_log
+from vqtok.models.file import read_model
+from vqtok.stats.log import read_log
+from vqtok.training.checkpoint import RunFolder
 from vqtok.training.data import TrainingData
-from vqtok.training.learner import Learner
-from vqtok.training.run_folder import RunFolder
-from vqtok.training.soap import Soap
+from vqtok.training.optimizer import Soap
+from vqtok.training.step import Learner
 
 
 def checkpoint_step(run):
@@ -213,7 +213,7 @@ def test_two_ranks_end_with_identical_codebooks(crops):
     Path("ranks.py").write_text("""
 import os, safetensors.numpy
 from vqtok.cli import main
-from vqtok.training.learner import Learner
+from vqtok.training.step import Learner
 state = Learner.state
 def saving(self):
     safetensors.numpy.save_file({n: v.copy() for n, v in state(self).items()}, os.environ["RANK"])

@@ -7,20 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vqtok.catalog import bundled_models as bundled_models
-    from vqtok.dataset import TokenDataset as TokenDataset
     from vqtok.errors import UsageError as UsageError
     from vqtok.errors import VqtokError as VqtokError
-    from vqtok.evaluation.measure import measure as measure
-    from vqtok.evaluation.report import write_report as write_report
-    from vqtok.evaluation.table import write_csv as write_csv
-    from vqtok.formats.images import read_image as read_image
-    from vqtok.formats.tokens import Tokens as Tokens
-    from vqtok.formats.tokens import load_tokens as load_tokens
+    from vqtok.images.read import read_image as read_image
     from vqtok.jobs.decode import decode_files as decode_files
     from vqtok.jobs.encode import encode_files as encode_files
+    from vqtok.jobs.stats import measure as measure
+    from vqtok.models.catalog import bundled_models as bundled_models
+    from vqtok.stats.report import write_report as write_report
+    from vqtok.stats.table import write_csv as write_csv
     from vqtok.tokenizer import Tokenizer as Tokenizer
     from vqtok.tokenizer import load as load
+    from vqtok.tokens.dataset import TokenDataset as TokenDataset
+    from vqtok.tokens.file import Tokens as Tokens
+    from vqtok.tokens.file import load_tokens as load_tokens
     from vqtok.training.loop import train as train
     from vqtok.training.recipe import Recipe as Recipe
 
@@ -28,21 +28,21 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "Recipe": "training.recipe",
-    "TokenDataset": "dataset",
+    "TokenDataset": "tokens.dataset",
     "Tokenizer": "tokenizer",
-    "Tokens": "formats.tokens",
+    "Tokens": "tokens.file",
     "UsageError": "errors",
     "VqtokError": "errors",
-    "bundled_models": "catalog",
+    "bundled_models": "models.catalog",
     "decode_files": "jobs.decode",
     "encode_files": "jobs.encode",
     "load": "tokenizer",
-    "load_tokens": "formats.tokens",
-    "measure": "evaluation.measure",
-    "read_image": "formats.images",
+    "load_tokens": "tokens.file",
+    "measure": "jobs.stats",
+    "read_image": "images.read",
     "train": "training.loop",
-    "write_csv": "evaluation.table",
-    "write_report": "evaluation.report",
+    "write_csv": "stats.table",
+    "write_report": "stats.report",
 }
 __all__ = list(_MODULES)
 

@@ -11,14 +11,18 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from vqtok.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
 from vqtok.devices import resolve_device
 from vqtok.errors import UsageError, VqtokError
-from vqtok.formats.images import ImageLike, Picture, ReadOptions, read_picture
-from vqtok.formats.models import StoredModel, read_model
-from vqtok.formats.records import damaged
-from vqtok.formats.sources import FileSource
-from vqtok.formats.tokens import (
+from vqtok.files.records import damaged
+from vqtok.images.read import ImageLike, Picture, ReadOptions, read_picture
+from vqtok.limits import MAX_PIXELS, check_pixels
+from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
+from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
+from vqtok.models.file import StoredModel, read_model
+from vqtok.nn.precision import full_precision
+from vqtok.nn.tiling import tiles
+from vqtok.sources.sample import FileSource
+from vqtok.tokens.file import (
     Preprocessing,
     Source,
     TokenInfo,
@@ -27,10 +31,6 @@ from vqtok.formats.tokens import (
     load_tokens,
     token_dtype,
 )
-from vqtok.limits import MAX_PIXELS, check_pixels
-from vqtok.nn.autoencoder import Autoencoder, to_levels, to_unit_range
-from vqtok.nn.precision import full_precision
-from vqtok.tiling import tiles
 
 _TILE_PIXELS = 1024
 # Pixels in one pass: a CPU is fastest while features stay in cache, a GPU when it is kept full.

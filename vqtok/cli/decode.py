@@ -31,8 +31,8 @@ def decode(
     quiet: options.Quiet = False,
 ) -> None:
     """Turn tokens back into images."""
-    from vqtok.formats.discovery import input_paths
     from vqtok.jobs.targets import decode_target
+    from vqtok.sources.scan import input_paths
 
     # Wrong usage is refused here, without the wait for torch.
     grid_shape = options.parse_shape(shape)

@@ -42,10 +42,10 @@ def encode(
     quiet: options.Quiet = False,
 ) -> None:
     """Turn images into tokens."""
-    from vqtok.catalog import DEFAULT_MODEL
-    from vqtok.formats.discovery import input_paths
-    from vqtok.formats.images import ReadOptions
+    from vqtok.images.read import ReadOptions
     from vqtok.jobs.targets import encode_target
+    from vqtok.models.catalog import DEFAULT_MODEL
+    from vqtok.sources.scan import input_paths
 
     # Wrong usage is refused here, without the wait for torch.
     ReadOptions(size, background, frame, max_pixels)

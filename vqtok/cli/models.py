@@ -10,8 +10,8 @@ from vqtok.cli.output import conclude, say, stdout
 
 def models(as_json: options.Json = False, quiet: options.Quiet = False) -> None:
     """List the bundled models."""
-    from vqtok.catalog import DEFAULT_MODEL, bundled_models, find_model
-    from vqtok.evaluation.statistics import bits_per_pixel
+    from vqtok.models.catalog import DEFAULT_MODEL, bundled_models, find_model
+    from vqtok.stats.summary import bits_per_pixel
 
     default = find_model(DEFAULT_MODEL).stem
     rows = [

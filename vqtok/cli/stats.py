@@ -41,9 +41,9 @@ def stats(
 ) -> None:
     """Report reconstruction error and codebook utilization."""
     from vqtok.cli.stats_view import show
-    from vqtok.evaluation.measure import measure
-    from vqtok.evaluation.table import check_stats_output, write_csv
-    from vqtok.formats.atomic import write_bytes
+    from vqtok.files.atomic import write_bytes
+    from vqtok.jobs.stats import measure
+    from vqtok.stats.table import check_stats_output, write_csv
 
     files = [path for path in (csv, report, output) if path]
     if len({path.resolve() for path in files}) < len(files):
@@ -71,7 +71,7 @@ def stats(
     if csv:
         write_csv(result, csv, force=force)
     if report:
-        from vqtok.evaluation.report import write_report
+        from vqtok.stats.report import write_report
 
         write_report(result, report, force=force, device=device)
     if output:

@@ -4,9 +4,9 @@ import numpy as np
 from rich.table import Table
 
 from vqtok.cli.output import counted, plain, say, stdout
-from vqtok.evaluation.measure import Measurement
-from vqtok.evaluation.statistics import Statistics
-from vqtok.evaluation.table import curves, headline_rows
+from vqtok.jobs.stats import Measurement
+from vqtok.stats.summary import Statistics
+from vqtok.stats.table import curves, headline_rows
 
 _WORST = 5
 _SPARK_WIDTH = 32

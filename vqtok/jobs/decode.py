@@ -14,22 +14,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vqtok.catalog import ModelSpec, TokenModels
+from vqtok.distributed import process_group
 from vqtok.errors import VqtokError
-from vqtok.formats.atomic import check_output
-from vqtok.formats.discovery import Inputs, PathLike, input_paths
-from vqtok.formats.images import IMAGE_SUFFIXES
-from vqtok.formats.pictures import check_picture_format, read_stamp, write_picture
-from vqtok.formats.sources import FileSource, is_safe_name, stem_of
-from vqtok.formats.stored_tokens import StoredTokens, find_tokens
-from vqtok.formats.tokens import check_values
-from vqtok.jobs.encoding import stack
+from vqtok.files.atomic import check_output
+from vqtok.images.read import IMAGE_SUFFIXES
+from vqtok.images.write import check_picture_format, read_stamp, write_picture
+from vqtok.jobs.pipeline import stack
 from vqtok.jobs.targets import decode_target
-from vqtok.launch import process_group
 from vqtok.limits import MAX_PIXELS
+from vqtok.models.catalog import ModelSpec, TokenModels
 from vqtok.nn.ranks import rank, wait_for_ranks, world_size
 from vqtok.prefetch import worker_count
+from vqtok.sources.sample import FileSource, is_safe_name, stem_of
+from vqtok.sources.scan import Inputs, PathLike, input_paths
 from vqtok.tokenizer import Tokenizer, load
+from vqtok.tokens.file import check_values
+from vqtok.tokens.stored import StoredTokens, find_tokens
 
 _LARGEST_BATCH = 256
 # A larger picture is written before the next is decoded, so only one is in memory.

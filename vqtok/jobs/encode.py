@@ -12,13 +12,19 @@ from typing import Any
 
 import torch
 
-from vqtok.catalog import DEFAULT_MODEL, ModelSpec, name_of
+from vqtok.distributed import process_group
 from vqtok.errors import UsageError, VqtokError
-from vqtok.evaluation.statistics import bits_per_pixel
-from vqtok.evaluation.usage import CodebookUsage
-from vqtok.formats.atomic import check_output
-from vqtok.formats.collection import Collection
-from vqtok.formats.discovery import (
+from vqtok.files.atomic import check_output
+from vqtok.images.read import ReadOptions
+from vqtok.jobs.folder_output import FolderOutput
+from vqtok.jobs.pack_output import PackOutput
+from vqtok.jobs.pipeline import Encoding, Tally
+from vqtok.jobs.targets import EncodeTarget, encode_target
+from vqtok.limits import MAX_PIXELS
+from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, name_of
+from vqtok.nn.ranks import gather_objects, rank, wait_for_ranks, world_size
+from vqtok.sources.sample import BrokenSource, FileSource, stem_of
+from vqtok.sources.scan import (
     Inputs,
     PathLike,
     count_images,
@@ -26,17 +32,11 @@ from vqtok.formats.discovery import (
     input_paths,
     is_container,
 )
-from vqtok.formats.images import ReadOptions
-from vqtok.formats.sources import BrokenSource, FileSource, stem_of
-from vqtok.formats.tokens import TOKEN_SUFFIXES, Preprocessing, TokenInfo
-from vqtok.jobs.encoding import Encoding, Tally
-from vqtok.jobs.folder_output import FolderOutput
-from vqtok.jobs.pack_output import PackOutput
-from vqtok.jobs.targets import EncodeTarget, encode_target
-from vqtok.launch import process_group
-from vqtok.limits import MAX_PIXELS
-from vqtok.nn.ranks import gather_objects, rank, wait_for_ranks, world_size
+from vqtok.stats.summary import bits_per_pixel
+from vqtok.stats.usage import CodebookUsage
 from vqtok.tokenizer import Tokenizer, load
+from vqtok.tokens.collection import Collection
+from vqtok.tokens.file import TOKEN_SUFFIXES, Preprocessing, TokenInfo
 
 _METRICS_SAMPLE = 256
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vqtok.errors import VqtokError
-from vqtok.formats.atomic import write_bytes, writing
-from vqtok.formats.collection import Collection, ShardEntry, read_collection
-from vqtok.formats.sources import ArraySource, ImageSource, stem_of
-from vqtok.formats.stored_tokens import read_sidecar, sidecar_path, token_paths
-from vqtok.formats.tokens import Tokens, load_tokens
-from vqtok.jobs.encoding import Encoding, Numbered
+from vqtok.files.atomic import write_bytes, writing
+from vqtok.jobs.pipeline import Encoding, Numbered
 from vqtok.nn.ranks import rank, world_size
+from vqtok.sources.sample import ArraySource, ImageSource, stem_of
+from vqtok.tokens.collection import Collection, ShardEntry, read_collection
+from vqtok.tokens.file import Tokens, load_tokens
+from vqtok.tokens.stored import read_sidecar, sidecar_path, token_paths
 
 
 class FolderOutput:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from vqtok.catalog import MODEL_FILE, bundled_models
 from vqtok.errors import VqtokError, reading
-from vqtok.formats.atomic import write_bytes, writing
-from vqtok.formats.collection import Collection, ShardEntry, read_collection
-from vqtok.formats.models import StoredModel
-from vqtok.formats.packs import OpenShards, Shard, build_shard, shard_name
-from vqtok.formats.sources import BrokenSource, ImageSource, is_hidden
-from vqtok.formats.tokens import Tokens
-from vqtok.jobs.encoding import Encoding, Numbered
+from vqtok.files.atomic import write_bytes, writing
+from vqtok.jobs.pipeline import Encoding, Numbered
+from vqtok.models.catalog import MODEL_FILE, bundled_models
+from vqtok.models.file import StoredModel
 from vqtok.nn.ranks import rank, world_size
+from vqtok.sources.sample import BrokenSource, ImageSource, is_hidden
 from vqtok.tokenizer import Tokenizer
+from vqtok.tokens.collection import Collection, ShardEntry, read_collection
+from vqtok.tokens.file import Tokens
+from vqtok.tokens.pack import OpenShards, Shard, build_shard, shard_name
 
 _SHARDS = "shard-*-*.safetensors"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.formats.collection import Layout
-from vqtok.formats.discovery import PathLike, is_container
-from vqtok.formats.images import IMAGE_SUFFIXES
-from vqtok.formats.pictures import check_picture_format
-from vqtok.formats.tokens import TOKEN_SUFFIXES, check_token_suffix
+from vqtok.images.read import IMAGE_SUFFIXES
+from vqtok.images.write import check_picture_format
+from vqtok.sources.scan import PathLike, is_container
+from vqtok.tokens.collection import Layout
+from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix
 
 
 class EncodeTarget(NamedTuple):

@@ -1,6 +1,5 @@
 """Networks and quantizers as plain torch modules: tensors in, tensors out."""
 
-from vqtok.nn.autoencoder import Autoencoder
 from vqtok.nn.codebook import (
     CodebookUpdate,
     EMAUpdate,
@@ -14,7 +13,6 @@ from vqtok.nn.quantizers import Cosine, FiniteScalarQuantizer, Quantized, Quanti
 from vqtok.nn.search import CodeSearch, nearest_codes
 
 __all__ = [
-    "Autoencoder",
     "CodeSearch",
     "CodebookUpdate",
     "Cosine",

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from vqtok.errors import VqtokError
-from vqtok.formats.discovery import find_images
-from vqtok.formats.images import ReadOptions
-from vqtok.formats.sources import ImageSource
+from vqtok.images.read import ReadOptions
+from vqtok.sources.sample import ImageSource
+from vqtok.sources.scan import find_images
 from vqtok.training.recipe import Recipe
 
 _CROP_SIZES = {4: 56, 8: 96, 16: 128}

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from vqtok.catalog import ModelSpec
 from vqtok.devices import resolve_device
+from vqtok.distributed import process_group
 from vqtok.errors import UsageError, VqtokError
-from vqtok.evaluation.statistics import Statistics, measure_image
-from vqtok.formats.discovery import Inputs, PathLike, input_paths
-from vqtok.formats.models import StoredModel
-from vqtok.formats.records import damaged
-from vqtok.launch import process_group
+from vqtok.files.records import damaged
+from vqtok.models.catalog import ModelSpec
+from vqtok.models.file import StoredModel
 from vqtok.nn.ranks import rank, sum_over_ranks, wait_for_ranks, world_size
+from vqtok.sources.scan import Inputs, PathLike, input_paths
+from vqtok.stats.summary import Statistics, measure_image
 from vqtok.tokenizer import Tokenizer, load
+from vqtok.training.checkpoint import CheckpointInfo, RunFolder
 from vqtok.training.data import TrainingData
-from vqtok.training.learner import Learner, NonFiniteStep
 from vqtok.training.monitor import Entry, Monitor
 from vqtok.training.recipe import Recipe
-from vqtok.training.run_folder import CheckpointInfo, RunFolder
+from vqtok.training.step import Learner, NonFiniteStep
 
 _LOG_EVERY = 25
 _FREE_ON_RESUME = {"steps", "minutes", "checkpoint_minutes", "precision", "learning_rate"}

@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import torch
 
-from vqtok.evaluation.metrics import psnr
-from vqtok.evaluation.usage import CodebookUsage
 from vqtok.nn.codebook import PATIENCE
 from vqtok.nn.ranks import sum_over_ranks
-from vqtok.training.learner import StepResult
+from vqtok.stats.quality import psnr
+from vqtok.stats.usage import CodebookUsage
 from vqtok.training.recipe import Recipe
+from vqtok.training.step import StepResult
 
 Entry = dict[str, float]
 

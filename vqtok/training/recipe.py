@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
-from vqtok.config import Blocks, CodebookSize, LatentDim, Levels, ModelConfig, Stride, Widths
 from vqtok.errors import UsageError, cause_of, first_problem, reading
+from vqtok.models.config import Blocks, CodebookSize, LatentDim, Levels, ModelConfig, Stride, Widths
 
 Count = Annotated[StrictInt, Field(ge=1, le=10**12)]
 Side = Annotated[StrictInt, Field(ge=1, le=4096)]

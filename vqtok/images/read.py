@@ -22,8 +22,8 @@ from PIL import (
 )
 
 from vqtok.errors import UsageError, VqtokError, cause_of, reading
-from vqtok.formats.arrays import check_image_array
-from vqtok.formats.colour import CodePoints, UndefinedColour, to_srgb
+from vqtok.files.npy import check_image_array
+from vqtok.images.colour import CodePoints, UndefinedColour, to_srgb
 from vqtok.limits import MAX_PIXELS, check_pixels
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray

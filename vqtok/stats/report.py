@@ -6,12 +6,12 @@ from typing import Any
 
 import jinja2
 
-from vqtok.evaluation import plots
-from vqtok.evaluation.measure import Measurement
-from vqtok.evaluation.statistics import Statistics
-from vqtok.evaluation.table import check_stats_output, curves, headline_rows
-from vqtok.formats.atomic import write_bytes
-from vqtok.formats.discovery import find_images
+from vqtok.files.atomic import write_bytes
+from vqtok.jobs.stats import Measurement
+from vqtok.sources.scan import find_images
+from vqtok.stats import plots
+from vqtok.stats.summary import Statistics
+from vqtok.stats.table import check_stats_output, curves, headline_rows
 from vqtok.tokenizer import Tokenizer, load
 
 _MOST_ROWS = 200
@@ -38,7 +38,7 @@ def write_report(
         charts[label] = plots.curve_chart(label, steps, values)
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("vqtok.evaluation", "."),
+        loader=jinja2.PackageLoader("vqtok.stats", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )

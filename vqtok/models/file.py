@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from vqtok.config import ModelConfig
 from vqtok.errors import VqtokError
-from vqtok.formats.records import Record, damaged, open_safetensors, safetensors_bytes
+from vqtok.files.records import Record, damaged, open_safetensors, safetensors_bytes
+from vqtok.models.config import ModelConfig
 
 # Fixed for good: stored tokens name their model by a hash over these.
 _FINGERPRINT_SETTINGS = {

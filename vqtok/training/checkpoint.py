@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from vqtok.catalog import MODEL_FILE
 from vqtok.errors import VqtokError, reading
-from vqtok.formats.atomic import atomic_write, write_bytes, writing
-from vqtok.formats.models import StoredModel
-from vqtok.formats.records import Record, damaged, open_safetensors, safetensors_bytes
-from vqtok.formats.training_log import LOG_FILE, read_log
+from vqtok.files.atomic import atomic_write, write_bytes, writing
+from vqtok.files.records import Record, damaged, open_safetensors, safetensors_bytes
+from vqtok.models.catalog import MODEL_FILE
+from vqtok.models.file import StoredModel
+from vqtok.stats.log import LOG_FILE, read_log
 from vqtok.training.data import centre
 
 _SAMPLE_SIDE = 256

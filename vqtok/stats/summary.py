@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vqtok.catalog import name_of
-from vqtok.evaluation.usage import CodebookUsage
-from vqtok.formats.models import ModelInfo
-from vqtok.formats.tokens import TokenInfo
+from vqtok.models.catalog import name_of
+from vqtok.models.file import ModelInfo
+from vqtok.stats.usage import CodebookUsage
+from vqtok.tokens.file import TokenInfo
 
 QUALITY_FIGURES = ("mse", "psnr", "ssim", "ms_ssim")
 
@@ -30,7 +30,7 @@ class ImageRow(NamedTuple):
 def measure_image(
     name: str, original: np.ndarray, grid: np.ndarray, decoded: np.ndarray
 ) -> ImageRow:
-    from vqtok.evaluation import metrics  # token statistics alone should not wait for torch
+    from vqtok.stats import quality as metrics  # token statistics alone should not wait for torch
 
     error = metrics.mse(original, decoded)
     return grid_row(name, original.shape[1], original.shape[0], grid)._replace(

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from vqtok.errors import UsageError
-from vqtok.evaluation.measure import Measurement
-from vqtok.evaluation.statistics import ImageRow
-from vqtok.formats.atomic import check_output, write_bytes
-from vqtok.formats.images import IMAGE_SUFFIXES
-from vqtok.formats.tokens import TOKEN_SUFFIXES
+from vqtok.files.atomic import check_output, write_bytes
+from vqtok.images.read import IMAGE_SUFFIXES
+from vqtok.jobs.stats import Measurement
+from vqtok.stats.summary import ImageRow
+from vqtok.tokens.file import TOKEN_SUFFIXES
 
 _HEADLINES = {
     "stride": ("Stride", "{}"),

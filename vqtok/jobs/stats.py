@@ -5,19 +5,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from vqtok.catalog import DEFAULT_MODEL, MODEL_FILE, ModelSpec, TokenModels, find_model, name_of
 from vqtok.errors import UsageError, VqtokError
-from vqtok.evaluation.statistics import Statistics, grid_row, measure_image
-from vqtok.evaluation.subject import Subject, subject_of
-from vqtok.formats.discovery import Inputs, count_images, find_images, input_paths
-from vqtok.formats.images import Picture, ReadOptions
-from vqtok.formats.models import ModelInfo, read_model, read_model_info
-from vqtok.formats.sources import ImageSource
-from vqtok.formats.stored_tokens import find_tokens
-from vqtok.formats.tokens import ModelName, check_values
-from vqtok.formats.training_log import LOG_FILE, read_log
+from vqtok.images.read import Picture, ReadOptions
+from vqtok.jobs.subject import Subject, subject_of
 from vqtok.limits import MAX_PIXELS
+from vqtok.models.catalog import (
+    DEFAULT_MODEL,
+    MODEL_FILE,
+    ModelSpec,
+    TokenModels,
+    find_model,
+    name_of,
+)
+from vqtok.models.file import ModelInfo, read_model, read_model_info
 from vqtok.prefetch import prefetch
+from vqtok.sources.sample import ImageSource
+from vqtok.sources.scan import Inputs, count_images, find_images, input_paths
+from vqtok.stats.log import LOG_FILE, read_log
+from vqtok.stats.summary import Statistics, grid_row, measure_image
+from vqtok.tokens.file import ModelName, check_values
+from vqtok.tokens.stored import find_tokens
 
 _ALWAYS_PRESENT = (
     *("images", "tokens", "codebook_size", "codes_used", "utilization", "perplexity"),

@@ -10,12 +10,10 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from pydantic import Field, StrictInt
 
-from vqtok.config import CodebookSize, Stride
 from vqtok.errors import UsageError, VqtokError, reading
-from vqtok.formats.arrays import open_array
-from vqtok.formats.atomic import check_output, write_bytes
-from vqtok.formats.images import ReadOptions
-from vqtok.formats.records import (
+from vqtok.files.atomic import check_output, write_bytes
+from vqtok.files.npy import open_array
+from vqtok.files.records import (
     INTEGER_DTYPES,
     Part,
     Record,
@@ -24,7 +22,9 @@ from vqtok.formats.records import (
     open_safetensors,
     safetensors_bytes,
 )
+from vqtok.images.read import ReadOptions
 from vqtok.limits import MAX_PIXELS, check_pixels
+from vqtok.models.config import CodebookSize, Stride
 
 TOKEN_SUFFIXES = (".npy", ".safetensors")
 _SMALLEST_STRIDE = 4

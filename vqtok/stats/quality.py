@@ -6,7 +6,7 @@ import numpy as np
 import pytorch_msssim
 import torch
 
-from vqtok.tiling import tiles
+from vqtok.nn.tiling import tiles
 
 PSNR_CAP = 100.0
 _WINDOW = 11

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vqtok.config import ModelConfig
+from vqtok.models.config import ModelConfig
 from vqtok.nn.codebook import CodebookUpdate
 from vqtok.nn.networks import Decoder, Encoder
 from vqtok.nn.quantizers import Cosine, FiniteScalarQuantizer, Quantized, Quantizer, VectorQuantizer

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from vqtok.errors import UsageError, VqtokError, reading
-from vqtok.formats.arrays import open_array
-from vqtok.formats.images import IMAGE_SUFFIXES
-from vqtok.formats.sources import (
+from vqtok.files.npy import open_array
+from vqtok.images.read import IMAGE_SUFFIXES
+from vqtok.sources.sample import (
     TEXT_SUFFIXES,
     BrokenSource,
     FileSource,

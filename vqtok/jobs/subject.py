@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.formats.arrays import open_array
-from vqtok.formats.discovery import find_images
-from vqtok.formats.training_log import LOG_FILE
+from vqtok.files.npy import open_array
+from vqtok.sources.scan import find_images
+from vqtok.stats.log import LOG_FILE
 
 Subject = Literal["images", "tokens", "run", "model"]
 

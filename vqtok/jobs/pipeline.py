@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from vqtok.errors import VqtokError
-from vqtok.evaluation import metrics
-from vqtok.evaluation.usage import CodebookUsage
-from vqtok.formats.images import Picture, ReadOptions
-from vqtok.formats.sources import ImageSource
-from vqtok.formats.tokens import Tokens
+from vqtok.images.read import Picture, ReadOptions
 from vqtok.prefetch import prefetch
+from vqtok.sources.sample import ImageSource
+from vqtok.stats import quality as metrics
+from vqtok.stats.usage import CodebookUsage
 from vqtok.tokenizer import Tokenizer
+from vqtok.tokens.file import Tokens
 
 # Given a source and its hash: its stored tokens if they still hold, else None.
 Lookup = Callable[[ImageSource, str], Tokens | None]

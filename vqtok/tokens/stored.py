@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vqtok.errors import VqtokError, reading
-from vqtok.formats.collection import PACK_INDEX
-from vqtok.formats.discovery import input_names, walk
-from vqtok.formats.packs import Pack
-from vqtok.formats.sources import suffix_of
-from vqtok.formats.tokens import TOKEN_SUFFIXES, TokenInfo, Tokens, read_token_array
+from vqtok.sources.sample import suffix_of
+from vqtok.sources.scan import input_names, walk
+from vqtok.tokens.collection import PACK_INDEX
+from vqtok.tokens.file import TOKEN_SUFFIXES, TokenInfo, Tokens, read_token_array
+from vqtok.tokens.pack import Pack
 
 
 class StoredTokens(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from vqtok.errors import reading
-from vqtok.formats.records import damaged
+from vqtok.files.records import damaged
 
 LOG_FILE = "metrics.jsonl"
 

@@ -14,8 +14,8 @@ from typing import IO
 import numpy as np
 
 from vqtok.errors import VqtokError, cause_of, reading
-from vqtok.formats.arrays import check_image_array, open_array
-from vqtok.formats.images import IMAGE_SUFFIXES, Picture, ReadOptions, read_picture, read_stream
+from vqtok.files.npy import check_image_array, open_array
+from vqtok.images.read import IMAGE_SUFFIXES, Picture, ReadOptions, read_picture, read_stream
 from vqtok.limits import MAX_TEXT_BYTES
 
 TEXT_SUFFIXES = (".txt", ".cls", ".json")

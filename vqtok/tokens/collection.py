@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from vqtok.config import CodebookSize, Stride
 from vqtok.errors import VqtokError, reading
-from vqtok.formats.atomic import write_bytes
-from vqtok.formats.records import Part, Record
-from vqtok.formats.tokens import ModelName, Positive, Preprocessing, TokenInfo
+from vqtok.files.atomic import write_bytes
+from vqtok.files.records import Part, Record
+from vqtok.models.config import CodebookSize, Stride
+from vqtok.tokens.file import ModelName, Positive, Preprocessing, TokenInfo
 
 PACK_INDEX = "vqtok-pack.json"
 FOLDER_RECORD = ".vqtok.json"

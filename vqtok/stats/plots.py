@@ -10,7 +10,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from PIL import Image
 
-from vqtok.evaluation.statistics import Statistics
+from vqtok.stats.summary import Statistics
 from vqtok.tokenizer import Tokenizer
 
 FULL_ERROR = 64

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from vqtok import nn as parts
-from vqtok.config import ModelConfig
-from vqtok.formats.models import Weights
-from vqtok.nn.autoencoder import fixed_quantizer, to_unit_range
+from vqtok.models.autoencoder import Autoencoder, fixed_quantizer, to_unit_range
+from vqtok.models.config import ModelConfig
+from vqtok.models.file import Weights
 from vqtok.nn.ranks import is_distributed, sum_over_ranks, world_size
 from vqtok.training.data import TrainingData
-from vqtok.training.losses import ms_ssim_loss, rmse_loss
+from vqtok.training.objective import ms_ssim_loss, rmse_loss
+from vqtok.training.optimizer import Soap
 from vqtok.training.recipe import Recipe
-from vqtok.training.soap import Soap
 
 _ESTIMATORS = {
     "rotation": parts.Rotation,
@@ -37,15 +37,13 @@ class NonFiniteStep(ArithmeticError):
 
 
 class Learner:
-    def __init__(
-        self, recipe: Recipe, device: torch.device, base: parts.Autoencoder | None
-    ) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, base: Autoencoder | None) -> None:
         self.recipe, self.device = recipe, device
         fast = recipe.precision == "bf16" or (recipe.precision == "auto" and has_fast_bf16(device))
         self.dtype = torch.bfloat16 if fast else torch.float32
         torch.manual_seed(recipe.seed)
         config = recipe.architecture()
-        self.network = parts.Autoencoder(config, build_quantizer(recipe, config))
+        self.network = Autoencoder(config, build_quantizer(recipe, config))
         if base:
             self.network.continue_from(base)
         self.network.encoder.requires_grad_(not recipe.decoder_only)

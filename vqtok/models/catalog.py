@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError, reading
-from vqtok.formats.models import ModelInfo, read_model_info
-from vqtok.formats.stored_tokens import StoredTokens
-from vqtok.formats.tokens import ModelName
+from vqtok.models.file import ModelInfo, read_model_info
+from vqtok.tokens.file import ModelName
+from vqtok.tokens.stored import StoredTokens
 
 DEFAULT_MODEL = "f8"
 MODEL_FILE = "model.safetensors"
@@ -17,7 +17,7 @@ ModelSpec = str | os.PathLike[str]
 
 def bundled_paths() -> dict[str, Path]:
     """By full name, in order of stride and then version."""
-    package = Path(__file__).parent
+    package = Path(__file__).parent.parent
     # A wheel carries the models inside the package; a checkout has them beside it.
     folder = package / "bundled" if (package / "bundled").is_dir() else package.parent / "models"
     paths = {path.stem: path for path in folder.glob("f*-v*.safetensors")}

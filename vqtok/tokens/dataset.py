@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from vqtok.formats.packs import Pack
-from vqtok.formats.tokens import Tokens
+from vqtok.tokens.file import Tokens
+from vqtok.tokens.pack import Pack
 
 
 class Sample(TypedDict):

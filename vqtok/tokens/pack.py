@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from vqtok.errors import VqtokError
-from vqtok.formats.collection import PACK_INDEX, ShardEntry, read_collection
-from vqtok.formats.records import Record, damaged, map_tensors, open_safetensors, safetensors_bytes
-from vqtok.formats.tokens import TokenInfo, Tokens
+from vqtok.files.records import Record, damaged, map_tensors, open_safetensors, safetensors_bytes
+from vqtok.tokens.collection import PACK_INDEX, ShardEntry, read_collection
+from vqtok.tokens.file import TokenInfo, Tokens
 
 _TENSORS = {"tokens": ("U16", "U32"), "records": ("U8",), "offsets": ("I64",)}
 # Each mapping holds a file descriptor, and macOS allows 256 by default.

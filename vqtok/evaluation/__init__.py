@@ -1,1 +1,0 @@
-"""Measuring models: reconstruction error, codebook usage and reports."""

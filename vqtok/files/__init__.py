@@ -1,0 +1,1 @@
+"""Plumbing for files: atomic writes, locks, records and .npy headers."""

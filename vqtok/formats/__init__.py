@@ -1,1 +1,0 @@
-"""Files: bytes in, arrays out. Nothing here imports torch."""

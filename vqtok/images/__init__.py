@@ -1,0 +1,1 @@
+"""Pictures: bytes in, pixels out, and back. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Models: their shape, their files, and how one is found."""

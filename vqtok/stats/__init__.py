@@ -1,0 +1,1 @@
+"""Reconstruction error, codebook usage, and the ways to show them."""

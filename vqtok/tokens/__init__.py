@@ -1,0 +1,1 @@
+"""Stored tokens: each format's reader beside its writer."""
