@@ -10,7 +10,7 @@ demo: .venv/.base
 	$(BIN)/vqtok stats examples/coffee.jpg --report demo/report.html --force
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -12,11 +12,12 @@ import sys
 from functools import cache
 
 import numpy as np
+import torch
 from common import ROOT, photos, table
 from PIL import Image, ImageDraw
 
 import vqtok
-from vqtok.stats import quality as metrics
+from vqtok.stats.quality import compare as errors_of
 
 MODELS = ("f4", "f8", "f16")
 CODECS = {"JPEG": {"optimize": True}, "WEBP": {"method": 6}, "AVIF": {}}
@@ -33,9 +34,8 @@ def codec_scores(pixels, codec, rate):
 
     def scores(quality):
         decoded = np.asarray(Image.open(compressed(quality)[1]).convert("RGB"))
-        return np.array(
-            [metrics.psnr(metrics.mse(pixels, decoded)), metrics.ms_ssim(pixels, decoded)]
-        )
+        (errors,) = errors_of(pixels[None], decoded[None].copy(), torch.device("cpu"))
+        return np.array([errors.psnr, errors.ms_ssim])
 
     low, high = 0, 100
     if compressed(low)[0] > rate:
@@ -50,7 +50,7 @@ def codec_scores(pixels, codec, rate):
 def compare(folder):
     images, rows = photos(folder), []
     for model in MODELS:
-        measured = vqtok.measure(folder, models=model)
+        measured = vqtok.measure(folder, models=model, realism=0)
         rate = measured.figures()["bits_per_pixel"]
         ours = np.array([(row.psnr, row.ms_ssim) for row in measured.measured[0].rows])
         rows.append([f"{rate:.3f}", f"**{model}**", len(images), cell(ours), ""])
@@ -68,18 +68,27 @@ def cell(scores):
 
 
 def figure():
-    from skimage.data import astronaut
+    """Crops at twice their size, since the differences are a pixel or two wide."""
+    from skimage import data
 
-    original, box, side = astronaut(), (96, 16, 352, 272), 256
-    panels = {"Original": Image.fromarray(original)}
-    for model in MODELS:
-        tokenizer = vqtok.load(model)
-        label = f"{model}: {(side // tokenizer.stride) ** 2:,} tokens"
-        panels[label] = tokenizer.decode(tokenizer.encode(original))
-    sheet = Image.new("RGB", (4 * (side + 4) - 4, side + 26), "white")
-    for index, (label, panel) in enumerate(panels.items()):
-        sheet.paste(panel.crop(box), (index * (side + 4), 0))
-        ImageDraw.Draw(sheet).text((index * (side + 4) + 2, side + 4), label, "black", font_size=16)
+    side, zoom, gap = 128, 2, 4
+    crops = [(data.chelsea(), 112, 72), (data.astronaut(), 160, 64)]
+    versions = {"Original": None, "f8-v1": ("f8-v1", 0)}
+    versions |= {f"f8-v2, realism {realism}": ("f8-v2", realism) for realism in (0, 1)}
+    step = side * zoom + gap
+    sheet = Image.new("RGB", (len(versions) * step - gap, len(crops) * step + 22), "white")
+    for column, (label, version) in enumerate(versions.items()):
+        for row, (pixels, left, top) in enumerate(crops):
+            picture = Image.fromarray(pixels)
+            if version:
+                tokenizer = vqtok.load(version[0])
+                picture = tokenizer.decode(tokenizer.encode(pixels), realism=version[1])
+            crop = picture.crop((left, top, left + side, top + side))
+            enlarged = crop.resize((side * zoom,) * 2, Image.Resampling.NEAREST)
+            sheet.paste(enlarged, (column * step, row * step))
+        ImageDraw.Draw(sheet).text(
+            (column * step + 2, len(crops) * step), label, "black", font_size=16
+        )
     sheet.save(ROOT / "docs" / "models.png", optimize=True)
 
 

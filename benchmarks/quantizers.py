@@ -15,7 +15,7 @@ from common import ROOT, table
 from matplotlib.figure import Figure
 
 import vqtok
-from vqtok.stats import quality as metrics
+from vqtok.stats import quality
 from vqtok.stats.usage import CodebookUsage
 
 SEEDS = (0, 1, 2)
@@ -40,6 +40,8 @@ GROUPS = {
         "cosine, straight-through": {"lookup": "cosine"},
         "cosine, rotation": ROTATION | {"lookup": "cosine"},
         "FSQ 8,8,8": {"levels": (8, 8, 8)},
+        "LFQ, 9 bits": {"quantizer": "lfq"},
+        "SimVQ": {"quantizer": "simvq"},
     },
 }
 CURVES = {
@@ -61,7 +63,7 @@ def train_and_measure(job):
     decoded = tokenizer.decode_grids(grids, images.shape[2], images.shape[1])
     usage = CodebookUsage(tokenizer.codebook_size)
     usage.add(grids)
-    psnr = np.mean([metrics.psnr(metrics.mse(*pair)) for pair in zip(images, decoded, strict=True)])
+    psnr = np.mean([quality.psnr(quality.mse(*pair)) for pair in zip(images, decoded, strict=True)])
     return usage.figures() | {"psnr": psnr}, vqtok.measure(run).log
 
 

@@ -3,88 +3,43 @@
 python benchmarks/scale.py [FOLDER of photos] [--only huge|many|startup|stability]
 """
 
-import argparse
-import io
-import statistics
 import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
 import torch
-from common import machine, photos, table
-from PIL import Image
+from common import command, jpeg, mosaic, random_crops, run_parts, seconds, table, write_source
 
 import vqtok
-
-# The child reports its own peak: rusage would count the parent's memory from before the exec.
-MEASURED = """
-import atexit
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-from vqtok.cli import main
-main()
-"""
-
-
-def run(*arguments):
-    """Seconds and peak MiB of one whole command."""
-    start = time.perf_counter()
-    line = [sys.executable, "-c", MEASURED, *map(str, arguments), "--quiet"]
-    peak = int(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout) / 1024
-    return time.perf_counter() - start, peak
 
 
 def huge(images, folder):
     rows = []
     for side in (5000, 10000):
-        height, width, _ = images[0].shape
-        mosaic = np.tile(images[0], (side // height + 1, side // width + 1, 1))[:side, :side]
-        Image.fromarray(mosaic).save(folder / f"{side}.jpg", quality=90)
-        megapixels = side**2 / 1e6
-        for name, *arguments in (
-            ("`encode --no-metrics`", "encode", folder / f"{side}.jpg", "--no-metrics"),
-            ("`encode`", "encode", folder / f"{side}.jpg", "--force"),
-            ("`decode`", "decode", folder / f"{side}.npy"),
-            ("`stats`", "stats", folder / f"{side}.jpg"),
-        ):
-            seconds, peak = run(*arguments)
-            figures = f"{seconds:.1f}", f"{seconds / megapixels:.2f}", f"{peak:,.0f}"
-            rows.append([name, f"{megapixels:.0f}", *figures])
-    return table(
-        ["Command", "Megapixels", "Seconds", "s/MP", "Peak MiB"],
-        sorted(rows, key=lambda row: row[0]),
-    )
+        (folder / f"{side}.jpg").write_bytes(jpeg(mosaic(images, side, side)))
+        for verb, suffix in (("encode", "jpg"), ("decode", "npy"), ("stats", "jpg")):
+            time, peak = command(verb, folder / f"{side}.{suffix}")
+            rows.append([f"`{verb}`", side**2 // 10**6, f"{time:.1f}", f"{peak:,.0f}"])
+    return table(["Command", "Megapixels", "Seconds", "Peak MiB"], sorted(rows))
 
 
 def many(images, folder):
-    rng, samples = np.random.default_rng(0), []
-    for number in range(500):
-        top, left = rng.integers(400, size=2)
-        file = io.BytesIO()
-        crop = images[number % len(images)][top : top + 32, left : left + 32]
-        Image.fromarray(crop).save(file, "JPEG")
-        samples.append(file.getvalue())
-    (folder / "in").mkdir()
-    rows = []
-    for first, count in ((0, 10_000), (10_000, 100_000)):
-        for number in range(first, count):
-            (folder / "in" / f"{number:06}.jpg").write_bytes(samples[number % len(samples)])
-        for name, options in (("Files", ()), ("Pack", ("--pack",))):
-            seconds, peak = run("encode", folder / "in", "-o", folder / f"{name}{count}", *options)
-            rows.append([name, f"{count:,}", f"{seconds / count * 1000:.2f}", f"{peak:,.0f}"])
-    return table(["Output", "Images", "ms an image", "Peak MiB"], sorted(rows))
+    files, rows = [jpeg(crop) for crop in random_crops(images, 500, 32, 32)], []
+    for count in (10_000, 100_000):
+        for kind, suffix in (("Folder", ""), ("Parquet", ".parquet")):
+            source = write_source(folder / f"{count}{suffix}", files, count)
+            for name, options in (("Pack", ["--pack"]), ("Files", []))[: 1 if suffix else 2]:
+                output = folder / f"{kind}{name}{count}"
+                time, peak = command("encode", source, "-o", output, *options)
+                rows.append([kind, name, f"{count:,}", f"{time / count * 1e3:.2f}", f"{peak:,.0f}"])
+    return table(["Input", "Output", "Images", "ms an image", "Peak MiB"], sorted(rows))
 
 
 def startup(images, folder):
-    def seconds(*arguments):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-        return time.perf_counter() - start
-
-    ours = statistics.median(seconds("-m", "vqtok", "--help") for _ in range(7))
-    theirs = statistics.median(seconds("-c", "import torch") for _ in range(7))
+    ours, theirs = (
+        seconds(lambda line=line: subprocess.run([sys.executable, *line], capture_output=True), 7)
+        for line in (["-m", "vqtok", "--help"], ["-c", "import torch"])
+    )
     return f"--help: {ours:.2f} s; import torch: {theirs:.2f} s; ratio {ours / theirs:.2f}\n"
 
 
@@ -98,7 +53,6 @@ def stability(images, folder):
         pictures = reference.decode_grids(grids, width, height).astype(np.int16)
         for change, settings in {
             "tiles of 256": {"tile_size": 256},
-            "tiles of 64": {"tile_size": 64, "pass_pixels": 1},
             "batches of 8": {"pass_pixels": 8 * width * height},
             "one thread": {},
         }.items():
@@ -113,12 +67,4 @@ def stability(images, folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, stability, huge, many)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?")
-    parser.add_argument("--only", choices=parts)
-    arguments = parser.parse_args()
-    print(machine())
-    for name in [arguments.only] if arguments.only else parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(parts[name](photos(arguments.folder), Path(scratch)), flush=True)
+    run_parts(__doc__, startup, stability, huge, many)

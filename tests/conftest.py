@@ -1,6 +1,9 @@
+import io
 import json
 import subprocess
 import sys
+import tarfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +15,15 @@ from PIL import Image
 
 import vqtok
 from vqtok.cli import main
+from vqtok.stats.lpips import STAGES, Lpips
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
 PHOTO = ROOT / "examples" / "coffee.jpg"
+RELEASED = ROOT / "tests" / "released"
+HAS_CUDA = torch.cuda.is_available()
+if HAS_CUDA:
+    torch.cuda.init()  # before any test hides the device
 TINY = {
     "stride": 4,
     "codebook_size": 32,
@@ -40,9 +48,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@cache
+def _whole_photo():
+    return np.asarray(Image.open(PHOTO))
+
+
 def photo(width=64, height=48, seed=0):
     """A crop of the example photo."""
-    pixels = np.asarray(Image.open(PHOTO))
+    pixels = _whole_photo()
     rng = np.random.default_rng(seed)
     top, left = rng.integers(400 - height + 1), rng.integers(600 - width + 1)
     return pixels[top : top + height, left : left + width].copy()
@@ -55,8 +68,53 @@ def save_photo(path, width=64, height=48, seed=0):
     return path
 
 
+def picture_bytes(seed=0, kind="PNG", width=16, height=16, **options):
+    file = io.BytesIO()
+    Image.fromarray(photo(width, height, seed)).save(file, kind, **options)
+    return file.getvalue()
+
+
+def tar_bytes(members, mode="w"):
+    """`members` is a dict, or (name, bytes) pairs where names repeat."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=mode) as tar:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            tar.addfile(entry, io.BytesIO(data))
+    return file.getvalue()
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder
+
+
+def contents(folder):
+    return {name: Path(folder, name).read_bytes() for name in files_in(folder)}
+
+
+def captions(pack):
+    return {sample["name"]: sample["caption"] for sample in vqtok.TokenDataset(pack)}
+
+
 def tiny_recipe(**changes):
     return vqtok.Recipe(**{**TINY, "steps": 10, **changes})
+
+
+def small_lpips(*_, widths=(4, 8, 8, 8, 8)):
+    """LPIPS on a narrow backbone with random weights. It stands in for `load_lpips`."""
+    generator, weights, inputs = torch.Generator().manual_seed(0), {}, 3
+    for number, (stage, width) in enumerate(zip(STAGES, widths, strict=True)):
+        for layer in stage:
+            kernel = torch.randn(width, inputs, 3, 3, generator=generator) * (2 / 9 / inputs) ** 0.5
+            weights[f"features.{layer}.weight"], inputs = kernel, width
+            weights[f"features.{layer}.bias"] = torch.full((width,), 0.1)
+        weights[f"channels.{number}"] = torch.rand(width, generator=generator)
+    return Lpips(weights)
 
 
 def write_tiny_recipe(path, **changes):
@@ -73,14 +131,14 @@ def command(*arguments):
     return [sys.executable, "-m", "vqtok", *map(str, arguments)]
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, status=0):
     """Two ranks on gloo, over loopback."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     line = [*launcher, *rendezvous, "--local-addr", "127.0.0.1", *map(str, arguments)]
     done = subprocess.run(line, capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
 
 
 class Outcome(NamedTuple):
@@ -121,9 +179,15 @@ class Cli:
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("VQTOK_MODEL", raising=False)
+    if not request.node.get_closest_marker("cuda"):
+        # `auto` is the CPU, here and in child processes, also where there is a GPU.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not HAS_CUDA:
+        pytest.skip("needs a CUDA device")
     # Inputs here are too small to gain from threads, and child processes must round alike.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
@@ -141,6 +205,11 @@ def f8():
 
 
 @pytest.fixture(scope="session")
+def f8_v1():
+    return vqtok.load("f8-v1", "cpu")
+
+
+@pytest.fixture(scope="session")
 def crops(tmp_path_factory):
     """A .npy array of 40 small images."""
     path = tmp_path_factory.mktemp("data") / "crops.npy"
@@ -153,3 +222,14 @@ def tiny_run(crops, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "tiny"
     vqtok.train(crops, run, tiny_recipe(steps=30), device="cpu")
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_run):
+    return vqtok.load(tiny_run, "cpu")
+
+
+@pytest.fixture
+def small_backbone(monkeypatch):
+    for user in ("vqtok.jobs.scoring", "vqtok.training.loop"):
+        monkeypatch.setattr(f"{user}.load_lpips", small_lpips)

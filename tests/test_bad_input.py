@@ -39,19 +39,19 @@ def test_bad_images(cli, verb, content, cause):
         (np.array([[True]]), "whole numbers"),
         (np.zeros((0, 4), int), "no tokens"),
         (np.array([{"a": 1}]), "pickled"),
-        (np.zeros((1, 1, 2, 2), int), "neither a grid"),
+        (np.zeros(4, int), "--shape"),
         (np.zeros((9, 9, 3), np.uint8), "looks like an image"),
     ],
 )
 def test_bad_tokens(cli, array, cause):
     np.save("t.npy", array)
-    message = cli.refuses("decode", "t.npy", "-m", "f8")
+    message = cli.refuses("decode", "t.npy", "-m", "f8-v2")
     assert "t.npy" in message and cause in message
 
 
 def test_a_raw_pickle_is_never_loaded(cli):
     Path("t.npy").write_bytes(pickle.dumps([[1]]))
-    assert "pickled" in cli.refuses("decode", "t.npy", "-m", "f8")
+    assert "pickled" in cli.refuses("decode", "t.npy", "-m", "f8-v2")
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".safetensors"])
@@ -60,7 +60,7 @@ def test_truncated_token_files(cli, f8, suffix, kept):
     path = Path(f"t{suffix}")
     f8.encode(photo()).save(path)
     path.write_bytes(path.read_bytes()[:kept])
-    assert ("damaged" if kept else "empty") in cli.refuses("decode", path, "-m", "f8")
+    assert ("damaged" if kept else "empty") in cli.refuses("decode", path, "-m", "f8-v2")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,10 @@ def test_bad_metadata(cli, f8, change, cause):
 def test_models_and_tokens_mixed_up(cli, f8):
     f8.encode(photo()).save("t.safetensors")
     assert "is a model" in cli.refuses("decode", f8.path, "-o", "a.png")
-    assert "is a token file" in cli.refuses("encode", save_photo("a.png"), "-m", "t.safetensors")
+    safetensors.numpy.save_file({"tokens": np.zeros((2, 2), int)}, "bare.safetensors")
+    assert "not a vqtok model" in cli.refuses(
+        "encode", save_photo("a.png"), "-m", "bare.safetensors"
+    )
     assert "f4, f8, f16" in cli.refuses("encode", "a.png", "-m", "f9")
 
 
@@ -102,7 +105,11 @@ def test_unwritable_places(cli, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "replace", full)
+    monkeypatch.setattr(
+        Path,
+        "open",
+        lambda path, mode="r", real=Path.open: full() if "x" in mode else real(path, mode),
+    )
     assert "No space left" in cli.refuses("encode", "a.png")
 
 
@@ -137,7 +144,7 @@ from vqtok.cli import main
 vqtok.load("f8").encode("a.png")
 cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (250 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for line in ("encode big.png", "encode huge.bmp", "decode grid.npy -m f8",
+for line in ("encode big.png", "encode huge.bmp", "decode grid.npy -m f8-v2",
              "encode a.png -m wide.safetensors", "encode a.png -m lying.safetensors"):
     try:
         main(line.split())
@@ -155,6 +162,6 @@ def test_a_mix_up_points_to_the_right_command_or_option(cli):
     cli.ok("encode", "a.png")
     np.save("images.npy", np.zeros((2, 8, 8, 3), np.uint8))
     assert "decode" in cli.refuses("encode", "a.npy")
-    assert "encode" in cli.refuses("decode", "images.npy", "-m", "f8")
+    assert "encode" in cli.refuses("decode", "images.npy", "-m", "f8-v2")
     assert "--report" in cli.refuses("stats", "a.png", "-o", "r.html", status=2)
     assert "needs a folder" in cli.refuses("train", "images.npy", "-o", "a.png")

@@ -39,9 +39,9 @@ def test_the_extension_picks_the_picture_format(cli, extension):
 
 def test_the_model_is_found_by_fingerprint_and_never_swapped(cli, tiny_run, monkeypatch):
     cli.ok("encode", save_photo("a.png"), "-m", "f16")
-    assert cli.json("decode", "a.npy")["models"] == ["f16-v1"]
+    assert cli.json("decode", "a.npy")["models"] == ["f16-v2"]
     message = cli.refuses("decode", "a.npy", "-m", "f4", "--force")
-    assert "f16-v1" in message and "f4-v1" in message
+    assert "f16-v2" in message and "f4-v2" in message
     cli.ok("encode", "a.png", "-m", tiny_run, "-o", "own.npy")
     assert "not bundled" in cli.refuses("decode", "own.npy")
     monkeypatch.setenv("VQTOK_MODEL", str(tiny_run))
@@ -52,8 +52,9 @@ def test_the_model_is_found_by_fingerprint_and_never_swapped(cli, tiny_run, monk
 def test_bare_grids_need_a_model(cli, f8, dtype):
     grid = np.arange(6).reshape(2, 3)
     np.save("g.npy", np.asfortranarray(grid.astype(dtype)))
-    assert "f4, f8, f16" in cli.refuses("decode", "g.npy", status=2)
-    cli.ok("decode", "g.npy", "-m", "f8")
+    assert "f8-v2" in cli.refuses("decode", "g.npy", status=2)
+    assert "-m f8-v1 or -m f8-v2" in cli.refuses("decode", "g.npy", "-m", "f8", status=2)
+    cli.ok("decode", "g.npy", "-m", "f8-v2")
     assert np.array_equal(Image.open("g.decoded.png"), f8.decode(grid))
 
 
@@ -69,11 +70,11 @@ def test_what_generators_write(cli, f8):
     np.save("rows.npy", grids.reshape(3, 6))
     np.save("one.npy", grids[2].ravel())
     safetensors.numpy.save_file({"ids": grids[2], "logits": np.zeros(3)}, "any.safetensors")
-    cli.ok("decode", "batch.npy", "-m", "f8")
-    cli.ok("decode", "rows.npy", "-m", "f8", "--shape", "2x3", "-o", "rows")
-    assert "--shape" in cli.refuses("decode", "one.npy", "-m", "f8")
-    cli.ok("decode", "one.npy", "-m", "f8", "--shape", "2X3")
-    cli.ok("decode", "any.safetensors", "-m", "f8")
+    cli.ok("decode", "batch.npy", "-m", "f8-v2")
+    cli.ok("decode", "rows.npy", "-m", "f8-v2", "--shape", "2x3", "-o", "rows")
+    assert "--shape" in cli.refuses("decode", "one.npy", "-m", "f8-v2")
+    cli.ok("decode", "one.npy", "-m", "f8-v2", "--shape", "2X3")
+    cli.ok("decode", "any.safetensors", "-m", "f8-v2")
     assert files_in("rows") == ["000000.png", "000001.png", "000002.png"]
     for path in (
         "batch.decoded/000002.png",
@@ -114,10 +115,13 @@ def test_models_lists_the_bundled_ones(cli):
     rows = cli.json("models")["models"]
     assert [(row["name"], row["default"]) for row in rows] == [
         ("f4-v1", False),
-        ("f8-v1", True),
+        ("f4-v2", False),
+        ("f8-v1", False),
+        ("f8-v2", True),
         ("f16-v1", False),
+        ("f16-v2", False),
     ]
-    assert "f8-v1 (default)" in cli.ok("models")
+    assert "f8-v2 (default)" in cli.ok("models")
 
 
 def test_help_and_usage_errors_do_not_import_torch():
@@ -127,13 +131,15 @@ import sys
 from vqtok.cli import main
 cases = {"--help": 0, "train --help": 0, "encode": 2, "encode a.png -o t.txt": 2, "bogus": 2,
          "decode a.png --shape 3": 2, "train a.png --stride 5": 2, "encode a.png --device tpu": 2,
-         "encode a.png --background nope": 2, "stats --frame 0": 2}
+         "encode a.png --background nope": 2, "stats --frame 0": 2, "export --help": 0,
+         "encode a.png --flip": 2, "encode a.png --size 3x": 2, "decode a.png --realism 2": 2}
 for line, status in cases.items():
     try:
         main(line.split())
     except SystemExit as stop:
         assert stop.code == status, line
-    assert not {"torch", "matplotlib", "jinja2"} & set(sys.modules), line
+    heavy = {"torch", "matplotlib", "jinja2", "pyarrow", "onnx", "huggingface_hub"}
+    assert not heavy & set(sys.modules), line
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

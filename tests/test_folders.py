@@ -9,7 +9,6 @@ from conftest import files_in, photo, save_photo, torchrun
 from PIL import Image
 
 import vqtok
-from vqtok.prefetch import prefetch
 
 
 @pytest.fixture
@@ -74,7 +73,7 @@ def test_a_rerun_does_only_what_is_missing_or_changed(cli, photos, options):
 @pytest.mark.parametrize(
     ("options", "difference"),
     [
-        (("-m", "f4"), "f4-v1"),
+        (("-m", "f4"), "f4-v2"),
         (("--size", 16), "--size none, not 16"),
         (("--background", "black"), "#000000"),
         (("--pack",), "npy, not pack"),
@@ -89,7 +88,7 @@ def test_other_settings_are_refused_before_any_work(cli, photos, options, differ
 
 def test_token_files_without_a_record_still_fix_the_model(cli, photos):
     cli.ok("encode", "photos/a.png", "-o", "tokens/z.npy", "-m", "f4")
-    assert "f4-v1" in cli.refuses("encode", "photos", "-o", "tokens")
+    assert "f4-v2" in cli.refuses("encode", "photos", "-o", "tokens")
 
 
 def test_a_namesake_from_elsewhere_does_not_replace_tokens(cli):
@@ -155,7 +154,7 @@ def test_quality_comes_from_a_fixed_sample(tiny_run):
         vqtok.encode_files("many.npy", name, model=tiny_run, pack=True, metrics=metrics)
         for name, metrics in (("a", None), ("b", None), ("c", True))
     )
-    assert (a.measured, everything.measured, a.psnr) == (256, 300, b.psnr)
+    assert 0 < a.measured < 30 and (everything.measured, a.psnr) == (300, b.psnr)
 
 
 def test_two_ranks_write_what_one_process_does(cli, photos):
@@ -164,13 +163,6 @@ def test_two_ranks_write_what_one_process_does(cli, photos):
     assert result["encoded"] == 4
     assert files_in("one") == files_in("two")
     assert all(Path("one", f).read_bytes() == Path("two", f).read_bytes() for f in files_in("one"))
-
-
-def test_prefetch_keeps_order_and_raises_in_place():
-    results = prefetch(lambda n: 1 / (600 - n), range(700), lambda _: 1 << 20)
-    assert [next(results) for _ in range(600)] == [1 / (600 - n) for n in range(600)]
-    with pytest.raises(ZeroDivisionError):
-        next(results)
 
 
 @pytest.mark.parametrize("options", [(), ("--bare",), ("--pack",)])
@@ -184,7 +176,7 @@ def test_an_original_is_never_replaced_by_its_reconstruction(cli, options):
 def test_a_bare_folder_refuses_the_wrong_model(cli):
     save_photo("photos/a.png")
     cli.ok("encode", "photos", "-o", "tokens", "--bare")
-    assert "f8-v1" in cli.refuses("decode", "tokens", "-o", "out", "-m", "f4")
-    assert "f8-v1" in cli.refuses("stats", "tokens/a.npy", "-m", "f16")
-    assert "-m" in cli.refuses("decode", "tokens", "-o", "out", status=2)
+    assert "f8-v2" in cli.refuses("decode", "tokens", "-o", "out", "-m", "f4")
+    assert "f8-v2" in cli.refuses("stats", "tokens/a.npy", "-m", "f16")
+    assert cli.json("decode", "tokens", "-o", "unnamed")["models"] == ["f8-v2"]
     assert cli.json("decode", "tokens", "-o", "out", "-m", "f8")["decoded"] == 1

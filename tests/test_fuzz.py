@@ -48,11 +48,6 @@ def mutated_fields(draw, fields):
 
 
 @pytest.fixture(scope="module")
-def tiny(tiny_run):
-    return vqtok.load(tiny_run, "cpu")
-
-
-@pytest.fixture(scope="module")
 def pack(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzz")
     np.save(folder / "images.npy", np.stack([photo(8, 8, seed) for seed in range(3)]))

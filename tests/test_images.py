@@ -12,7 +12,6 @@ from conftest import SHARED, photo, save_photo
 from PIL import Image, ImageCms
 
 import vqtok
-from vqtok.images import read as images
 
 SRGB_COLORANTS = [(0.4361, 0.2225, 0.0139), (0.3851, 0.7169, 0.0971), (0.1431, 0.0606, 0.7141)]
 ADOBE_COLORANTS = [(0.6097, 0.3111, 0.0195), (0.2053, 0.6257, 0.0609), (0.1492, 0.0632, 0.7446)]
@@ -174,7 +173,6 @@ def test_avif_and_heic(monkeypatch):
     pillow_heif.from_pillow(Image.fromarray(photo())).save("a.heic", quality=95)
     for path in ("a.avif", "a.heic"):
         assert np.abs(read(path) - photo()).mean() < 3
-    images._heif_opener.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(vqtok.VqtokError, match="'heic' extra"):
         read("a.heic")

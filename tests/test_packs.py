@@ -1,39 +1,35 @@
-import io
 import os
 import pickle
 import runpy
 import signal
 import subprocess
-import tarfile
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, command, files_in, photo, save_photo, torchrun
+from conftest import (
+    ROOT,
+    command,
+    contents,
+    files_in,
+    photo,
+    picture_bytes,
+    save_photo,
+    tar_bytes,
+    torchrun,
+)
 from PIL import Image
 from torch.utils.data import DataLoader
 
 import vqtok
 
-
-def png(seed):
-    file = io.BytesIO()
-    Image.fromarray(photo(16, 16, seed)).save(file, "PNG")
-    return file.getvalue()
+png = picture_bytes
 
 
 def write_tar(path, members):
-    with tarfile.open(path, "w") as tar:
-        for name, data in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(data)
-            tar.addfile(entry, io.BytesIO(data))
-
-
-def contents(folder):
-    return {name: Path(folder, name).read_bytes() for name in files_in(folder)}
+    Path(path).write_bytes(tar_bytes(members))
 
 
 def test_each_grid_keeps_its_name_and_size(cli, f8):
@@ -136,11 +132,12 @@ def test_two_ranks_equal_one_process(cli, crops):
 
 
 def test_the_next_token_example():
-    for seed in range(4):
-        save_photo(f"photos/{seed}.png", seed=seed)
+    for seed in range(12):
+        save_photo(f"photos/{('cup', 'saucer')[seed % 2]}/{seed}.png", seed=seed)
     example = runpy.run_path(str(ROOT / "examples" / "next_token.py"))
-    losses = example["main"]("photos", "pack", size=32, epochs=8)
+    losses = example["main"]("photos", "out", size=32, steps=30, samples=3)
     assert losses[-1] < losses[0] - 1
+    assert Image.open("out/sheet.png").size == (3 * 36 + 4, 2 * 36 + 4)
 
 
 @pytest.mark.parametrize("damage", [lambda p: p.write_bytes(b"junk"), lambda p: p.unlink()])

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from vector_quantize_pytorch import FSQ
+from vector_quantize_pytorch import FSQ, LFQ, SimVQ
 
 from vqtok import nn
 
@@ -10,7 +10,9 @@ MAKERS = {
     "cosine": lambda: nn.VectorQuantizer(
         16, 4, update=nn.EMAUpdate(16), lookup=nn.Cosine(), estimator=nn.Rotation()
     ),
-    "fsq": lambda: nn.FiniteScalarQuantizer([8, 5, 5, 3]),
+    "fsq": lambda: nn.FiniteScalarQuantizer([8, 5, 2, 3]),
+    "lfq": lambda: nn.LookupFreeQuantizer(4),
+    "simvq": lambda: nn.SimVQ(16, 4),
 }
 
 
@@ -83,3 +85,38 @@ def test_fsq_agrees_with_vector_quantize_pytorch(levels):
     torch.testing.assert_close(ours.codes, codes)
     gradients = [torch.autograd.grad(value.sum(), latents) for value in (ours.codes, codes)]
     torch.testing.assert_close(*gradients)
+
+
+def test_lfq_agrees_with_vector_quantize_pytorch():
+    latents = (0.01 * torch.randn(1, 500, 5)).requires_grad_()
+    ours = nn.LookupFreeQuantizer(5, gamma=0.25, entropy_weight=0.1)(latents)
+    library = LFQ(codebook_size=32, entropy_loss_weight=0.1, commitment_loss_weight=0.25)
+    codes, indices, loss = library(latents.flip(-1))  # its first channel is the highest bit
+    assert ours.indices.equal(indices.long())
+    assert ours.indices.equal(nn.FiniteScalarQuantizer([2] * 5)(latents).indices)
+    torch.testing.assert_close(ours.codes, codes.flip(-1))
+    torch.testing.assert_close(ours.loss, loss, atol=1e-4, rtol=0)
+    gradients = [
+        torch.autograd.grad(x, latents) for x in (ours.codes.sum() + ours.loss, codes.sum() + loss)
+    ]
+    torch.testing.assert_close(*gradients, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("rotation", [False, True])
+def test_simvq_agrees_with_vector_quantize_pytorch(rotation):
+    library = SimVQ(4, 64, rotation_trick=rotation, input_to_quantize_commit_loss_weight=0.25)
+    quantizer = nn.SimVQ(64, 4, estimator=nn.Rotation() if rotation else None)
+    quantizer.codebook.copy_(library.frozen_codebook)
+    quantizer.basis.data.copy_(library.code_transform.weight.T)
+    latents, upstream = torch.randn(1, 300, 4, requires_grad=True), torch.randn(1, 300, 4)
+    ours, (codes, indices, loss) = quantizer(latents), library(latents)
+    assert ours.indices.equal(indices)
+    mine = torch.autograd.grad(
+        (ours.codes * upstream).sum() + ours.loss, [latents, quantizer.basis]
+    )
+    theirs = torch.autograd.grad(
+        (codes * upstream).sum() + loss, [latents, library.code_transform.weight]
+    )
+    torch.testing.assert_close(
+        [ours.loss, *mine], [loss, theirs[0], theirs[1].T], atol=1e-4, rtol=1e-4
+    )

@@ -36,7 +36,7 @@ def test_an_unknown_key_gets_the_nearest(cli, crops):
         ({"quantizer": "fsq", "lookup": "cosine"}, "lookup"),
         ({"quantizer": "fsq", "codebook_size": 512}, "levels decide"),
         ({"quantizer": "vq", "levels": [5, 5]}, "levels"),
-        ({"levels": [2, 5]}, "levels"),
+        ({"levels": [1, 5]}, "levels"),
         ({"beta": 1.0}, "EMA"),
         ({"update": "loss", "ema_decay": 0.9}, "ema_decay"),
         ({"update": "loss", "beta": 0}, "beta"),

@@ -12,7 +12,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import vqtok
-from vqtok.stats import quality as metrics
+from vqtok.stats import quality
 
 
 @pytest.fixture
@@ -48,29 +48,27 @@ def test_small_images_give_nulls_and_say_what_was_possible(cli, photos):
 
 
 def test_identical_pictures_are_capped():
-    assert metrics.psnr(metrics.mse(photo(), photo())) == 100
+    assert quality.psnr(quality.mse(photo(), photo())) == 100
 
 
-def test_tiled_metrics_equal_the_librarys(monkeypatch):
-    original = photo(301, 263)
-    noisy = (
-        (original + np.random.default_rng(0).normal(9, 20, original.shape))
-        .clip(0, 255)
-        .astype("u1")
-    )
-    tensors = [torch.tensor(x).permute(2, 0, 1)[None].float() for x in (original, noisy)]
-    monkeypatch.setattr(metrics, "_TILE", 100)
-    assert metrics.ssim(original, noisy) == pytest.approx(
-        float(pytorch_msssim.ssim(*tensors)), abs=1e-5
-    )
-    assert metrics.ms_ssim(original, noisy) == pytest.approx(
-        float(pytorch_msssim.ms_ssim(*tensors)), abs=1e-5
-    )
+@pytest.mark.parametrize("size", [(301, 263), (176, 161), (11, 11), (32, 32)])
+def test_tiled_and_batched_metrics_equal_the_librarys(size):
+    originals = np.stack([photo(*size), photo(*size, seed=1), np.full((*size[::-1], 3), 254, "u1")])
+    noise = np.random.default_rng(0).normal(9, 20, originals.shape)
+    noisy = (originals + noise).clip(0, 255).astype("u1")
+    tensors = [torch.tensor(x).permute(0, 3, 1, 2).double() for x in (originals, noisy)]
+    errors = quality.compare(originals, noisy, torch.device("cpu"))
+    expected = pytorch_msssim.ssim(*tensors, size_average=False)
+    assert [e.ssim for e in errors] == pytest.approx(expected.tolist(), abs=1e-4)
+    expected = [None] * 3
+    if min(size) > 160:
+        expected = pytorch_msssim.ms_ssim(*tensors, size_average=False).tolist()
+    assert [e.ms_ssim for e in errors] == pytest.approx(expected, abs=1e-4)
 
 
 def test_usage_is_pooled(cli):
     np.save("t.npy", np.array([[[0, 0]], [[1, 2]]]))
-    figures = cli.json("stats", "t.npy", "-m", "f8")
+    figures = cli.json("stats", "t.npy", "-m", "f8-v2")
     assert (figures["images"], figures["tokens"], figures["codes_used"]) == (2, 4, 3)
     assert (figures["entropy"], figures["perplexity"]) == pytest.approx((1.5, math.sqrt(8)))
     assert figures["bits_per_pixel"] == 14 / 64
@@ -79,13 +77,13 @@ def test_usage_is_pooled(cli):
 def test_models_are_compared_and_never_pooled(cli, photos):
     fine, coarse = cli.json("stats", "photos", "-m", "f4", "-m", "f16")["models"]
     assert fine["psnr"] > coarse["psnr"]
-    assert re.search(r"f4-v1 +f16-v1", cli.ok("stats", "photos", "-m", "f4", "-m", "f16"))
+    assert re.search(r"f4-v2 +f16-v2", cli.ok("stats", "photos", "-m", "f4", "-m", "f16"))
     for model in ("f4", "f8"):
         cli.ok("encode", "photos/1.png", "-m", model, "-o", f"mixed/{model}.npy")
     figures = cli.json("stats", "mixed")
     assert figures["codes_used"] is None
-    assert [model["model"] for model in figures["models"]] == ["f4-v1", "f8-v1"]
-    assert "f4-v1" in cli.refuses("stats", "mixed", "-m", "f8")
+    assert [model["model"] for model in figures["models"]] == ["f4-v2", "f8-v2"]
+    assert "f4-v2" in cli.refuses("stats", "mixed", "-m", "f8")
 
 
 def test_models_of_one_name_are_told_apart(cli, photos, crops, tiny_run):
@@ -109,7 +107,7 @@ def test_arrays_that_could_be_either_are_asked_about(cli, crops):
     np.save("a.npy", photo()[..., 0])
     assert "--as images or --as tokens" in cli.refuses("stats", "a.npy", status=2)
     assert cli.json("stats", "a.npy", "--as", "images")["tokens"] == 6 * 8
-    assert cli.json("stats", "a.npy", "--as", "tokens", "-m", "f8")["tokens"] == 48 * 64
+    assert cli.json("stats", "a.npy", "--as", "tokens", "-m", "f8-v2")["tokens"] == 48 * 64
 
 
 def test_names_stay_text_in_the_page_and_the_csv(cli):

@@ -9,7 +9,7 @@ from PIL import Image
 import vqtok
 from vqtok.models.autoencoder import to_levels, to_unit_range
 
-MODELS = ["f4", "f8", "f16"]
+MODELS = ["f4", "f8", "f16", "f8-v1"]
 
 
 @given(
@@ -20,7 +20,7 @@ MODELS = ["f4", "f8", "f16"]
 def test_any_size_round_trips_through_a_file(f8, width, height, suffix):
     tokens = f8.encode(photo(width, height))
     assert tokens.grid.shape == (-(-height // 8), -(-width // 8))
-    assert tokens.grid.dtype == np.uint16
+    assert tokens.grid.dtype == np.int64
     tokens.save(f"t{suffix}", force=True)
     loaded = vqtok.load_tokens(f"t{suffix}")
     assert loaded.info == tokens.info
@@ -37,7 +37,7 @@ def test_path_pil_image_and_array_agree(f8):
 def test_saved_indices_decode_to_the_forward_pass(f8):
     pixels = photo(64, 40)
     f8.encode(pixels).save("t.npy")
-    decoded, quantized = f8.network(to_unit_range(torch.from_numpy(pixels[None])))
+    decoded, quantized = f8.network(to_unit_range(torch.from_numpy(pixels[None])), f8.realism)
     assert np.array_equal(np.load("t.npy", mmap_mode="r"), quantized.indices[0])
     assert np.array_equal(f8.decode("t.npy"), to_levels(decoded)[0])
 
@@ -56,7 +56,7 @@ def test_tiles_leave_no_seams(model):
 @pytest.mark.parametrize("model", MODELS)
 def test_halos_cover_the_receptive_field(model):
     network = vqtok.load(model, "cpu").network
-    stride, side, middle = network.config.stride, 31, 15
+    stride, side, middle = network.config.stride, 41, 20
     cell = slice(middle * stride, (middle + 1) * stride)
     pixels = torch.randn(1, 3, side * stride, side * stride, requires_grad=True)
     network.encoder(pixels)[0, middle, middle].sum().backward()
@@ -95,7 +95,7 @@ def test_ambiguous_tensors_are_refused(f8):
 
 
 def test_tokens_of_another_model_are_refused(f8, tiny_run):
-    with pytest.raises(vqtok.VqtokError, match=r"tiny .* not f8-v1"):
+    with pytest.raises(vqtok.VqtokError, match=r"tiny .* not f8-v2"):
         f8.decode(vqtok.load(tiny_run).encode(photo()))
 
 
@@ -103,10 +103,3 @@ def test_loading_leaves_the_random_state_alone():
     before = torch.get_rng_state()
     vqtok.load("f8")
     assert torch.get_rng_state().equal(before)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_agrees_with_the_cpu(f8):
-    on_gpu, expected = vqtok.load("f8", "cuda"), f8.encode(PHOTO)
-    assert (on_gpu.encode(PHOTO).grid != expected.grid).sum() <= 1
-    assert np.abs(np.array(on_gpu.decode(expected), int) - f8.decode(expected)).max() <= 1

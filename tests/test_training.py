@@ -21,16 +21,25 @@ from conftest import (
 )
 
 import vqtok
+from vqtok.models.autoencoder import to_levels
 from vqtok.models.file import read_model
+from vqtok.sources.sample import Selection
+from vqtok.sources.scan import Scan
 from vqtok.stats.log import read_log
 from vqtok.training.checkpoint import RunFolder
 from vqtok.training.data import TrainingData
+from vqtok.training.inventory import Inventory
 from vqtok.training.optimizer import Soap
 from vqtok.training.step import Learner
 
 
 def checkpoint_step(run):
     return RunFolder(Path(run)).read_checkpoint()[0].step
+
+
+def training_data(path, recipe):
+    inventory = Inventory(Scan([Path(path)], Selection()), Path(), pytest.fail)
+    return TrainingData(inventory, recipe.resolved(), torch.device("cpu"))
 
 
 def interrupt(number, *arguments):
@@ -62,6 +71,9 @@ def test_a_short_run_learns_and_uses_its_codebook(cli, crops):
         {"gradient": "unscaled-rotation", "update": "loss", "start": "uniform", "revival": False},
         {"update": "loss", "lookup": "cosine", "optimizer": "adamw", "precision": "fp32"},
         {"levels": (4, 3, 3), "codebook_size": None, "latent_dim": None},
+        {"quantizer": "lfq", "latent_dim": None, "average": 0.9},
+        {"quantizer": "simvq", "scales": (1.0, 0.5), "transpose": True, "jitter": True},
+        {"encoder_kinds": ("gated",), "decoder_kinds": ("gated",), "colour_weight": 1.0},
         {"stride": 16, "ms_ssim_weight": 0.1, "crop_size": 48},
         {"levels": (42, 42, 42), "codebook_size": 42**3, "latent_dim": 3},
     ],
@@ -88,7 +100,7 @@ def test_defaults_cope_with_one_tiny_image_and_a_broken_one(cli):
     save_photo("photos/a.png", 5, 7)
     Path("photos/bad.png").write_bytes(b"junk")
     status, out, err = cli("train", "photos", "--steps", 2, "--codebook-size", 16, "--json")
-    assert (status, json.loads(out)["held_out"]) == (0, False)
+    assert (status, json.loads(out)["held_out"]) == (1, False)
     assert err.count("bad.png") == 1
     assert "no readable images" in cli("train", "photos/bad.png", "-o", "other").err
 
@@ -143,9 +155,10 @@ def test_a_finished_model_is_never_lost(cli, crops):
     assert Path("before.png").read_bytes() == Path("after.png").read_bytes()
 
 
-def test_fine_tuning(cli, crops, f8):
-    cli.ok("encode", save_photo("a.png"))
-    line = ("train", crops, "--from", "f8", "--steps", 3, "--batch-size", 2)
+def test_fine_tuning(cli, crops, f8_v1):
+    f8 = f8_v1
+    cli.ok("encode", save_photo("a.png"), "-m", "f8-v1")
+    line = ("train", crops, "--from", "f8-v1", "--steps", 3, "--batch-size", 2)
     assert cli.json(*line, "--decoder-only", "-o", "decoder")["fingerprint"] == f8.fingerprint
     assert (
         read_model(Path("decoder/model.safetensors")).info.weights_sha256 != f8.info.weights_sha256
@@ -199,12 +212,12 @@ def test_streaming_visits_every_image_but_the_held_out_ones():
         np.arange(100, dtype=np.uint8)[:, None, None, None].repeat(16, 1).repeat(16, 2),
     )
     recipe = tiny_recipe(memory_gb=2e-5, flat_share=0.0, validation_images=10)
-    data = TrainingData([Path("levels.npy")], recipe, 4, pytest.fail)
-    batches = [data.batch(step) for step in range(100)]
+    data = training_data("levels.npy", recipe)
+    batches = [to_levels(data.batch(step)).numpy() for step in range(100)]
     held_out = {int(pixels[0, 0, 0]) for _, pixels in data.validation}
     assert data.streams and len(held_out) == 10
     assert set(np.unique(batches).tolist()) == set(range(100)) - held_out
-    assert np.array_equal(data.batch(17), batches[17])
+    assert np.array_equal(to_levels(data.batch(17)), batches[17])
     data.close()
 
 

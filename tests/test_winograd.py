@@ -3,21 +3,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vqtok.nn.networks import PaddedConv
-from vqtok.nn.winograd import winograd_is_faster
+from vqtok.nn.blocks import Conv
+from vqtok.nn.winograd import winograd_conv, winograd_is_faster
 
 
 @settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 4), st.integers(1, 70))
-def test_training_gets_the_values_and_gradients_of_a_direct_convolution(count, down, across, width):
+def test_it_gives_the_values_and_gradients_of_a_direct_convolution(count, down, across, width):
     torch.manual_seed(0)
-    conv = PaddedConv(64, width, 3)
-    features = torch.randn(count, 64, 4 * down, 4 * across, requires_grad=True)
+    conv = Conv(64, width, 3)
+    conv.initialise(torch.Generator().manual_seed(0))
+    features = torch.randn(count, 64, 4 * down + 2, 4 * across + 2, requires_grad=True)
     upstream = torch.randn(count, width, 4 * down, 4 * across)
     assert winograd_is_faster(features)
 
     def results(training):
-        output = conv.train(training)(features)
+        output = winograd_conv(features, conv.weight, conv.bias) if training else conv(features)
         return output, *torch.autograd.grad(output, [features, *conv.parameters()], upstream)
 
     for fast, direct in zip(results(True), results(False), strict=True):
@@ -25,5 +26,5 @@ def test_training_gets_the_values_and_gradients_of_a_direct_convolution(count, d
 
 
 def test_encoding_and_decoding_convolve_directly(f8, monkeypatch):
-    monkeypatch.delattr("vqtok.nn.networks.winograd_conv")
+    monkeypatch.delattr("vqtok.nn.blocks.winograd_conv")
     assert f8.decode(f8.encode(np.zeros((64, 64, 3), np.uint8))).size == (64, 64)

@@ -12,21 +12,24 @@ if TYPE_CHECKING:
     from vqtok.images.read import read_image as read_image
     from vqtok.jobs.decode import decode_files as decode_files
     from vqtok.jobs.encode import encode_files as encode_files
+    from vqtok.jobs.export import export as export
     from vqtok.jobs.stats import measure as measure
     from vqtok.models.catalog import bundled_models as bundled_models
     from vqtok.stats.report import write_report as write_report
     from vqtok.stats.table import write_csv as write_csv
     from vqtok.tokenizer import Tokenizer as Tokenizer
     from vqtok.tokenizer import load as load
+    from vqtok.tokens.dataset import BucketSampler as BucketSampler
     from vqtok.tokens.dataset import TokenDataset as TokenDataset
     from vqtok.tokens.file import Tokens as Tokens
     from vqtok.tokens.file import load_tokens as load_tokens
     from vqtok.training.loop import train as train
     from vqtok.training.recipe import Recipe as Recipe
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
+    "BucketSampler": "tokens.dataset",
     "Recipe": "training.recipe",
     "TokenDataset": "tokens.dataset",
     "Tokenizer": "tokenizer",
@@ -36,6 +39,7 @@ _MODULES = {
     "bundled_models": "models.catalog",
     "decode_files": "jobs.decode",
     "encode_files": "jobs.encode",
+    "export": "jobs.export",
     "load": "tokenizer",
     "load_tokens": "tokens.file",
     "measure": "jobs.stats",

@@ -1,8 +1,9 @@
-"""Choosing the device to work on."""
+"""Choosing the device to work on, and counting the cores that we may use."""
 
 import os
 from typing import TYPE_CHECKING
 
+from vqtok.distributed import is_launched
 from vqtok.errors import UsageError, VqtokError
 
 if TYPE_CHECKING:
@@ -14,7 +15,8 @@ def parse_device(name: str) -> tuple[str, int]:
     kind, _, number = name.lower().partition(":")
     if kind not in ("auto", "cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UsageError(f"--device {name}: unknown device. Use auto, cpu, cuda, cuda:N or mps.")
-    return kind, int(number or os.environ.get("LOCAL_RANK", "0"))
+    local_rank = os.environ.get("LOCAL_RANK", "0") if is_launched() else "0"
+    return kind, int(number or local_rank)
 
 
 def resolve_device(name: "str | torch.device" = "auto") -> "torch.device":
@@ -33,3 +35,11 @@ def resolve_device(name: "str | torch.device" = "auto") -> "torch.device":
             "Use --device cpu."
         )
     return torch.device(kind, index)
+
+
+def usable_cores() -> int:
+    """This process's share of the cores that its affinity and container quota allow."""
+    from loky import cpu_count
+
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if is_launched() else 1
+    return max(1, cpu_count() // ranks)

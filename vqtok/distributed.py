@@ -1,29 +1,136 @@
-"""Joining the other processes that torchrun started."""
+"""The processes that share a job. All distributed code is here."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-import torch.distributed as dist
+from vqtok.errors import UsageError, VqtokError
 
-from vqtok.nn.ranks import is_distributed
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
 
 # Ranks of a bulk job may finish hours apart. torchrun ends the rest if one of them dies.
 _PATIENCE = timedelta(days=7)
+_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def is_launched() -> bool:
+    """Whether torchrun or its like started this process. A stray RANK alone does not say so."""
+    return all(map(os.environ.get, _LAUNCH_VARIABLES)) and os.environ["WORLD_SIZE"] != "1"
+
+
+def is_first_process() -> bool:
+    return not is_launched() or os.environ["RANK"] == "0"
+
+
+@dataclass
+class Team:
+    """With one member, every method does its work alone."""
+
+    rank: int = 0
+    size: int = 1
+    objects: Any = None  # a patient process group, for Python objects
+    tensors: Any = None  # the device's own process group; None is the default one
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every member's `value`, in order of rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            _collectives().all_gather_object(values, value, self.objects)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every member's result of `work`. One's error is raised on all, so that none hangs."""
+        if self.size == 1:
+            return [work()]
+        outcome: Any
+        try:
+            outcome = work()
+        except VqtokError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, VqtokError):
+                raise outcome
+        return outcomes
+
+    def first(self, work: Callable[[], T]) -> T:
+        """The first member does `work`, and all get its result."""
+        results: list[Any] = self.each(lambda: work() if self.leads else None)
+        return results[0]
+
+    def sum(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        if self.size > 1:
+            _collectives().all_reduce(tensor, group=self.tensors)
+        return tensor
+
+    def from_first(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        if self.size > 1:
+            _collectives().broadcast(tensor, 0, self.tensors)
+        return tensor
+
+    def average(self, tensors: Sequence["torch.Tensor"]) -> list["torch.Tensor"]:
+        """Each tensor's mean over the members, in one exchange."""
+        if self.size == 1:
+            return list(tensors)
+        import torch
+
+        flat = self.sum(torch.cat([tensor.reshape(-1) for tensor in tensors])) / self.size
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+ALONE = Team()
+
+
+def host_team() -> Team:
+    """The ranks of the host program's own process group, if it has one."""
+    dist = _collectives()
+    return Team(dist.get_rank(), dist.get_world_size()) if _has_group() else ALONE
 
 
 @contextmanager
-def process_group(device: torch.device) -> Iterator[None]:
-    """Does nothing in a single process, or where the caller has made a group already."""
-    if is_distributed() or int(os.environ.get("WORLD_SIZE", 1)) < 2:
-        yield
+def joined(distributed: bool, device: "torch.device | None" = None) -> Iterator[Team]:
+    """Join the other ranks in groups of our own. Give `device` to exchange tensors on it."""
+    if not distributed:
+        yield ALONE
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    dist, is_guest = _collectives(), _has_group()
+    if not is_guest:
+        if not all(map(os.environ.get, _LAUNCH_VARIABLES)):
+            raise UsageError("distributed=True needs a process group. Start it with torchrun.")
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+    team = Team(dist.get_rank(), dist.get_world_size())
     try:
-        yield
+        team.objects = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        if device is not None:
+            # With torch's own timeout: in training, a silent rank is a fault.
+            team.tensors = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+        yield team
     finally:
-        dist.destroy_process_group()
+        # A group's threads end with its last reference. Left until Python exits, they abort it.
+        for name in ("tensors", "objects"):
+            if getattr(team, name) is not None:
+                dist.destroy_process_group(getattr(team, name))
+                setattr(team, name, None)
+        if not is_guest:
+            dist.destroy_process_group()
+
+
+def _has_group() -> bool:
+    return _collectives().is_available() and _collectives().is_initialized()
+
+
+def _collectives() -> Any:
+    import torch.distributed  # not at the top, since --help and reading workers need no torch
+
+    return torch.distributed

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -42,3 +43,16 @@ def reading(name: object) -> Iterator[None]:
         raise VqtokError(
             f"{name}: cannot be read ({cause_of(error)}). Check the path and its permissions."
         ) from error
+
+
+def damaged(name: object, cause: str) -> VqtokError:
+    return VqtokError(f"{name}: the file is damaged ({cause}). Restore it, or make it again.")
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Refuse work whose optional libraries are not installed."""
+    if missing := [module.replace("_", "-") for module in modules if find_spec(module) is None]:
+        raise VqtokError(
+            f"{purpose} needs vqtok's optional '{extra}' extra. "
+            f"Run: pip install {' '.join(missing)}"
+        )

@@ -6,11 +6,18 @@ MAX_PIXELS = 256_000_000
 MAX_CODEBOOK_SIZE = 1 << 20
 MAX_PARAMETERS = 256_000_000
 MAX_TEXT_BYTES = 1 << 20
+MAX_PROFILE_BYTES = 64 << 20
+MAX_MEMBER_BYTES = 1 << 30
+MAX_CROPS = 64
+
+
+class TooManyPixels(VqtokError):
+    """A picture is larger than the caller allows."""
 
 
 def check_pixels(name: object, width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
-        raise VqtokError(
+        raise TooManyPixels(
             f"{name}: {width}x{height} is {width * height:,} pixels, over the limit of "
             f"{max_pixels:,}. Raise it with --max-pixels if you have the memory."
         )

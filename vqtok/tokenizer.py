@@ -1,45 +1,41 @@
-"""The public Tokenizer: padding, tiling and device around a trained network."""
+"""The public Tokenizer: a trained network that knows which model it is."""
 
 import hashlib
-import math
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from vqtok.devices import resolve_device
-from vqtok.errors import UsageError, VqtokError
-from vqtok.files.records import damaged
-from vqtok.images.read import ImageLike, Picture, ReadOptions, read_picture
+from vqtok.errors import UsageError, VqtokError, damaged
+from vqtok.files.atomic import check_output, write_bytes
+from vqtok.images.options import Filter, ReadOptions, Size
+from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
 from vqtok.limits import MAX_PIXELS, check_pixels
-from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
+from vqtok.models import tiled
+from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
-from vqtok.models.file import StoredModel, read_model
-from vqtok.nn.precision import full_precision
-from vqtok.nn.tiling import tiles
-from vqtok.sources.sample import FileSource
+from vqtok.models.file import ModelInfo, StoredModel, read_model
 from vqtok.tokens.file import (
-    Preprocessing,
-    Source,
-    TokenInfo,
     Tokens,
+    check_grid,
     check_values,
     load_tokens,
+    read_sidecar,
     token_dtype,
 )
+from vqtok.tokens.info import ModelName, Preprocessing, Source, TokenInfo
 
 _TILE_PIXELS = 1024
-# Pixels in one pass: a CPU is fastest while features stay in cache, a GPU when it is kept full.
-_CPU_PASS_PIXELS = 1 << 19
-_ACCELERATOR_PASS_PIXELS = 1 << 23
 
 
 def load(model: ModelSpec = DEFAULT_MODEL, device: str | torch.device = "auto") -> "Tokenizer":
-    """Load a bundled model by name, a model file, or a run folder."""
+    """Load a bundled model, a model file, a run folder, or the model of stored tokens."""
     path = find_model(model)
     stored = read_model(path)
     try:
@@ -48,69 +44,117 @@ def load(model: ModelSpec = DEFAULT_MODEL, device: str | torch.device = "auto") 
         raise damaged(path, str(error)) from error
 
 
-class Tokenizer:
-    """Turns pictures into token grids and back. Make one with `vqtok.load`."""
+class Tokenizer(nn.Module):
+    """Turns pictures into token grids and back. Make one with `vqtok.load`.
+
+    Inside another module it follows that one's device, but stays frozen and in fp32.
+    """
+
+    _known: dict[str, Tensor]  # the weights that `_info` describes
+    _half: bool | None  # whether to decode in fp16, once that has been tried
 
     def __init__(
         self, model: StoredModel, device: str | torch.device = "auto", path: Path | None = None
     ) -> None:
-        self.info = model.info
+        super().__init__()
+        config = model.info.config
         self.path = path
-        self.name = model.info.name
-        self.fingerprint = model.info.fingerprint
-        self.stride = model.info.config.stride
-        self.codebook_size = model.info.config.codebook_size
-        self.device = resolve_device(device)
+        self.stride, self.codebook_size = config.stride, config.codebook_size
         self.tile_size = _TILE_PIXELS
-        self.pass_pixels = (
-            _CPU_PASS_PIXELS if self.device.type == "cpu" else _ACCELERATOR_PASS_PIXELS
-        )
+        self.pass_pixels: int | None = None
         # The config is not trusted with an allocation until the weights bear it out.
-        if model.info.config.least_parameters() > sum(w.size for w in model.weights.values()):
+        if config.least_parameters() > sum(values.size for values in model.weights.values()):
             raise ValueError("its weights do not fit its config")
-        # Building a network draws random weights, which must not disturb the caller's seed.
-        with torch.random.fork_rng(devices=[]):
-            self.network = Autoencoder(model.info.config)
-        self.network.load_weights(model.weights)
-        self.network.to(self.device).eval().requires_grad_(False)
+        with torch.inference_mode(False):
+            self.network = Autoencoder(config)
+            self.network.load_weights(model.weights)
+            self.network.to(resolve_device(device)).requires_grad_(False)
+        self._remember(model.info)
+        self.eval()
 
     def __repr__(self) -> str:
-        return f"<Tokenizer {self.name}: stride {self.stride}, {self.codebook_size} codes>"
+        return f"<Tokenizer {self._info.name}: stride {self.stride}, {self.codebook_size} codes>"
+
+    @property
+    def info(self) -> ModelInfo:
+        """Config, hashes and validation figures, true to the weights as they are now."""
+        return self._true_info(("",))
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def fingerprint(self) -> str:
+        return self._token_model().fingerprint
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.encoder.project.weight.device
+
+    @property
+    def codebook(self) -> Tensor:
+        """(K, d): the vector that the decoder gets for each token."""
+        indices = torch.arange(self.codebook_size, device=self.device)
+        return self.network.quantizer.codes_of(indices).detach()
+
+    @property
+    def realism(self) -> float:
+        """The default, which is 0 for a model without the dial."""
+        return self._info.realism
 
     def encode(
         self,
         image: ImageLike,
         *,
-        size: int | None = None,
+        size: Size | None = None,
+        filter: Filter = "lanczos",
         background: str = "white",
         frame: int = 1,
         max_pixels: int = MAX_PIXELS,
     ) -> Tokens:
-        """A path, PIL image or uint8 array -> a (ceil(H / stride), ceil(W / stride)) grid."""
-        options = ReadOptions(size, background, frame, max_pixels)
-        picture = read_picture(image, options)
-        if isinstance(image, str | os.PathLike):
-            name = Path(image).name
-            digest = FileSource(name, os.fspath(image)).digest()
+        """A path, bytes, file, PIL image or uint8 array -> a grid of ceil(side / stride)."""
+        options = ReadOptions(size, filter, background, frame, max_pixels)
+        content, place = content_of(image)
+        picture = read_picture(content, options, place)
+        if isinstance(content, bytes):
+            digest = digest_of(content)
         else:
-            name, digest = None, hashlib.sha256(picture.pixels.data).hexdigest()
-        grid = self.encode_pixels(picture.pixels[None])[0]
-        return Tokens(grid, self.describe(picture, options, name, digest, {}))
+            digest = hashlib.sha256(picture.pixels.data).hexdigest()
+        name = Path(image).name if isinstance(image, str | os.PathLike) else None
+        info = self.describer(options)(picture, name, digest)
+        return Tokens(self.encode_pixels(picture.views)[0], info)
 
     def decode(
         self,
         tokens: Tokens | np.ndarray | Tensor | str | os.PathLike[str],
         *,
+        realism: float | None = None,
         max_pixels: int = MAX_PIXELS,
     ) -> Image.Image:
         """Tokens or their file -> a picture of the original size; a bare grid -> grid × stride."""
-        name: object = "the grid"
+        place: object = "the grid"
+        sidecar = None
         if isinstance(tokens, str | os.PathLike):
-            name, tokens = tokens, load_tokens(tokens, max_pixels=max_pixels)
+            place, sidecar = tokens, read_sidecar(Path(tokens))
+            tokens = load_tokens(tokens, max_pixels=max_pixels)
         elif not isinstance(tokens, Tokens):
             tokens = Tokens(np.asarray(tokens.cpu() if isinstance(tokens, Tensor) else tokens))
-        width, height = self.decoded_size(tokens, name, max_pixels)
-        return Image.fromarray(self.decode_grids(tokens.grid[None], width, height)[0])
+        grid, info = tokens.grid, tokens.info
+        if grid.ndim != 2:
+            raise VqtokError(
+                f"{place}: has shape {grid.shape}, not (h, w). Reshape it, or use decode_batch."
+            )
+        if origin := info or (sidecar if sidecar and sidecar.grid_shape == grid.shape else None):
+            self.check_origin(place, origin, self._token_model())
+        if info:
+            check_grid(place, grid, info, max_pixels)
+            size = info.width, info.height
+        else:
+            size = grid.shape[1] * self.stride, grid.shape[0] * self.stride
+            check_pixels(place, *size, max_pixels)
+            check_values(place, grid, self.codebook_size)
+        return Image.fromarray(self.decode_grids(grid[None], *size, realism)[0])
 
     def encode_batch(
         self, pixels: Tensor, *, value_range: tuple[float, float] | None = None
@@ -126,119 +170,139 @@ class Tokenizer:
             )
         if pixels.dtype != torch.uint8:
             pixels = _round_to_levels(pixels, value_range)
-        return self._encode(pixels.permute(0, 2, 3, 1))
+        return tiled.encode(self._fp32_network(), pixels.permute(0, 2, 3, 1), self.limits())
 
-    def decode_batch(self, grids: Tensor) -> Tensor:
-        """(N, h, w) integers -> (N, 3, h × stride, w × stride) uint8, on the same device."""
-        grids = torch.as_tensor(grids)
-        if grids.ndim != 3 or grids.is_floating_point():
+    def decode_batch(
+        self, grids: Tensor, shape: tuple[int, int] | None = None, *, realism: float | None = None
+    ) -> Tensor:
+        """(N, h, w) integers, or (N, L) with a `shape` -> (N, 3, H, W) uint8 on the same device."""
+        grids = grids if isinstance(grids, Tensor) else torch.from_numpy(np.array(grids))
+        if shape and grids.ndim == 2 and grids.shape[1] == shape[0] * shape[1]:
+            grids = grids.reshape(len(grids), *shape)
+        is_whole = not (grids.is_floating_point() or grids.dtype == torch.bool)
+        if grids.ndim != 3 or not is_whole or (shape and grids.shape[1:] != tuple(shape)):
             raise UsageError(
-                f"decode_batch takes (N, h, w) integers, not {grids.dtype} of shape "
-                f"{tuple(grids.shape)}."
+                "decode_batch takes (N, h, w) integers, or (N, h × w) with shape=(h, w), not "
+                f"{grids.dtype} of shape {tuple(grids.shape)}."
             )
-        check_values("the batch", grids.cpu().numpy(), self.codebook_size)
-        height, width = (side * self.stride for side in grids.shape[1:])
-        return self._decode(grids.long(), width, height).permute(0, 3, 1, 2)
+        grids = grids.long()
+        if not grids.numel() or ((grids < 0) | (grids >= self.codebook_size)).any():
+            check_values("the batch", grids.cpu().numpy(), self.codebook_size)
+        size = grids.shape[2] * self.stride, grids.shape[1] * self.stride
+        return self._decode(grids, size, realism).permute(0, 3, 1, 2)
+
+    forward = encode_batch
+
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write a model file of the weights as they are now."""
+        check_output(Path(path), force=force)
+        write_bytes(Path(path), self.to_bytes(), replace=force, durable=True)
+
+    # What jobs use.
+
+    def to_bytes(self) -> bytes:
+        return StoredModel(self.info, self.network.weights()).to_bytes()
 
     def encode_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(N, H, W, 3) uint8 -> (N, h, w) in the stored dtype."""
-        indices = self._encode(torch.from_numpy(pixels))
+        indices = self.encode_batch(torch.from_numpy(pixels).permute(0, 3, 1, 2))
         return indices.numpy().astype(token_dtype(self.codebook_size))
 
-    def decode_grids(self, grids: np.ndarray, width: int, height: int) -> np.ndarray:
+    def decode_grids(
+        self, grids: np.ndarray, width: int, height: int, realism: float | None = None
+    ) -> np.ndarray:
         """(N, h, w) tokens that are known to be valid -> (N, height, width, 3) uint8."""
-        return self._decode(torch.from_numpy(grids.astype(np.int64)), width, height).numpy()
+        indices = torch.from_numpy(grids.astype(np.int64))
+        return self._decode(indices, (width, height), realism).numpy()
 
-    def round_trip(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(H, W, 3) uint8 -> its grid, and the pixels that `decode` would write."""
-        grids = self.encode_pixels(pixels[None])
-        return grids[0], self.decode_grids(grids, pixels.shape[1], pixels.shape[0])[0]
+    def round_trip(
+        self, pixels: np.ndarray, realism: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(N, H, W, 3) uint8 -> the grids, and the pixels that `decode` would write."""
+        grids = self.encode_pixels(pixels)
+        return grids, self.decode_grids(grids, pixels.shape[2], pixels.shape[1], realism)
 
-    def describe(
-        self,
-        picture: Picture,
-        options: ReadOptions,
-        name: str | None,
-        digest: str,
-        texts: dict[str, str],
-    ) -> TokenInfo:
-        """The metadata of this model's tokens for `picture`."""
-        width, height = picture.source_size
-        return TokenInfo(
-            width=picture.pixels.shape[1],
-            height=picture.pixels.shape[0],
-            stride=self.stride,
-            codebook_size=self.codebook_size,
-            model=name_of(self.info),
-            source=Source(
+    def describer(self, options: ReadOptions) -> Callable[..., TokenInfo]:
+        """Gives the metadata of this model's tokens for a picture, its name and its digest."""
+        shared: dict[str, Any] = {
+            "stride": self.stride,
+            "codebook_size": self.codebook_size,
+            "model": self._token_model(),
+            "preprocessing": Preprocessing.of(options),
+        }
+
+        def describe(picture: Picture, name: str | None, digest: str, **fields: Any) -> TokenInfo:
+            (width, height), (_, rows, columns, _) = picture.source_size, picture.views.shape
+            source = Source(
                 name=name, width=width, height=height, frames=picture.frames, sha256=digest
-            ),
-            preprocessing=Preprocessing.of(options),
-            texts=texts,
-        )
-
-    def decoded_size(self, tokens: Tokens, name: object, max_pixels: int) -> tuple[int, int]:
-        """(width, height), after checking that this model can decode `tokens`."""
-        if tokens.grid.ndim != 2:
-            raise VqtokError(
-                f"{name}: has shape {tokens.grid.shape}, not (h, w). Reshape it, or use "
-                "decode_batch."
             )
-        if info := tokens.info:
-            if info.model.fingerprint != self.fingerprint:
-                raise wrong_model(name, info.model, name_of(self.info))
-            if (info.stride, info.codebook_size) != (self.stride, self.codebook_size):
-                raise damaged(name, "its stride or codebook size is not its model's")
-            tokens.check(name, max_pixels)
-            return info.width, info.height
-        height, width = (side * self.stride for side in tokens.grid.shape)
-        check_pixels(name, width, height, max_pixels)
-        check_values(name, tokens.grid, self.codebook_size)
-        return width, height
+            return TokenInfo(width=columns, height=rows, source=source, **shared, **fields)
 
-    @torch.no_grad()
-    def _encode(self, pixels: Tensor) -> Tensor:
-        """(N, H, W, 3) uint8 -> (N, h, w) int64. Only one tile at a time is on the device."""
-        count, height, width, _ = pixels.shape
-        rows, columns = -(-height // self.stride), -(-width // self.stride)
-        grids = torch.empty(count, rows, columns, dtype=torch.int64, device=pixels.device)
-        with full_precision(self.device):
-            for batch in self._batches(count, height, width):
-                for down, across in tiles(rows, columns, self._side, self.network.encoder.halo):
-                    area = down.scaled(self.stride).read, across.scaled(self.stride).read
-                    tile = to_unit_range(pixels[batch, *area].to(self.device))
-                    padding = (0, -tile.shape[3] % self.stride, 0, -tile.shape[2] % self.stride)
-                    if any(padding):
-                        tile = functional.pad(tile, padding, mode="replicate")
-                    latents = self.network.encoder(tile)[:, down.keep, across.keep]
-                    indices = self.network.quantizer.indices_of(latents)
-                    grids[batch, down.write, across.write] = indices
-        return grids
+        return describe
 
-    @torch.no_grad()
-    def _decode(self, grids: Tensor, width: int, height: int) -> Tensor:
-        """(N, h, w) int64 -> (N, height, width, 3) uint8."""
-        count, rows, columns = grids.shape
-        pixels = torch.empty(count, height, width, 3, dtype=torch.uint8, device=grids.device)
-        with full_precision(self.device):
-            for batch in self._batches(count, height, width):
-                for down, across in tiles(rows, columns, self._side, self.network.decoder.halo):
-                    indices = grids[batch, down.read, across.read].to(self.device)
-                    tile = to_levels(self.network.decoder(self.network.quantizer.codes_of(indices)))
-                    down, across = down.scaled(self.stride), across.scaled(self.stride)
-                    target = pixels[batch, down.write, across.write]
-                    kept = tile[:, down.keep, across.keep]
-                    target.copy_(kept[:, : target.shape[1], : target.shape[2]])
-        return pixels
+    def check_origin(self, place: object, origin: TokenInfo, model: ModelName) -> None:
+        """Refuse tokens that are not those of `model`, which is this one's name."""
+        if origin.model.fingerprint != model.fingerprint:
+            raise wrong_model(place, origin.model, model)
+        if (origin.stride, origin.codebook_size) != (self.stride, self.codebook_size):
+            raise damaged(place, "its stride or codebook size is not its model's")
 
-    @property
-    def _side(self) -> int:
-        return max(1, self.tile_size // self.stride)
+    def realism_for(self, asked: float | None) -> float:
+        return self._info.realism_for(asked)
 
-    def _batches(self, count: int, height: int, width: int) -> list[slice]:
-        tile = (min(max(side, self.stride), self.tile_size) for side in (height, width))
-        size = max(1, self.pass_pixels // math.prod(tile))
-        return [slice(start, start + size) for start in range(0, count, size)]
+    def limits(self) -> tiled.Pass:
+        pixels = self.pass_pixels or tiled.pass_pixels(self.device)
+        return tiled.Pass(self.device, self.tile_size, pixels)
+
+    # A parent module passes these on to its children.
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """A parent's weight initialisation must not reach the trained network."""
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(torch.empty(0, dtype=torch.float32, device=self.device)).device
+        self.network.to(device)
+        self._known = {name: values.to(device) for name, values in self._known.items()}
+        self._half = None
+        return self
+
+    def _decode(self, grids: Tensor, size: tuple[int, int], realism: float | None) -> Tensor:
+        network, realism = self._fp32_network(), self.realism_for(realism)
+        if self._half is None:
+            self._half = tiled.decodes_well_in_half(network, self.device)
+        return tiled.decode(network, grids, size, realism, self.limits(), half=self._half)
+
+    def _fp32_network(self) -> Autoencoder:
+        if (dtype := self.network.encoder.project.weight.dtype) != torch.float32:
+            raise VqtokError(
+                f"{self._info.name}: its network was cast to {dtype}, which changes tokens. Load "
+                "it again, and put the Tokenizer in your module rather than its `network`."
+            )
+        return self.network
+
+    def _token_model(self) -> ModelName:
+        return name_of(self._true_info(("encoder.", "quantizer.")))
+
+    def _true_info(self, prefixes: tuple[str, ...]) -> ModelInfo:
+        """Weights are compared rather than watched, since edits through `.data` leave no mark."""
+        tensors = self._fp32_network().stored_tensors().items()
+        if all(self._known[n].to(t.device).equal(t) for n, t in tensors if n.startswith(prefixes)):
+            return self._info
+        old, name = self._info, self._info.name.removesuffix("-edited") + "-edited"
+        self._remember(
+            StoredModel.of(name, old.config, self.network.weights(), realism=old.realism).info
+        )
+        self.path = None
+        return self._info
+
+    def _remember(self, info: ModelInfo) -> None:
+        self._info = info
+        self._known = {n: t.detach().clone() for n, t in self.network.stored_tensors().items()}
+        self._half = None
 
 
 def _round_to_levels(pixels: Tensor, value_range: tuple[float, float] | None) -> Tensor:

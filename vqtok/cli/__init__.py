@@ -4,14 +4,18 @@ import io
 import os
 import re
 import sys
+import time
 import warnings
 from typing import Annotated
 
 import typer
 
-from vqtok.cli import decode, encode, models, stats, train
+from vqtok.cli import decode, encode, export, models, stats, train
 from vqtok.cli.output import complain
+from vqtok.distributed import is_first_process
 from vqtok.errors import UsageError, VqtokError
+
+_RANK_GRACE_SECONDS = 10
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,8 +25,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (encode.encode, decode.decode, stats.stats, train.train, models.models):
-    app.command()(command)
+for module in (encode, decode, stats, train, export, models):
+    app.command(epilog=module.EXAMPLES)(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 def _print_version(wanted: bool) -> None:
@@ -54,6 +58,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="vqtok")
     except VqtokError as error:
+        # Ranks mostly fail together, and the first has said why by the time torchrun ends the rest.
+        if not is_first_process():
+            time.sleep(_RANK_GRACE_SECONDS)
         complain(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (MemoryError, RuntimeError) as error:

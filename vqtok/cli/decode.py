@@ -7,11 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vqtok.cli import options
-from vqtok.cli.output import conclude, image_progress, job_summary, say
+from vqtok.cli.output import conclude, image_progress, job_summary, say, show_inputs
+from vqtok.distributed import is_launched
 from vqtok.limits import MAX_PIXELS
 
 if TYPE_CHECKING:
     from vqtok.jobs.decode import DecodeResult
+
+EXAMPLES = options.examples(
+    "decode img.npy --realism 0",
+    "decode samples.npy -m pack/ --shape 16x16 --sheet -o sheet.png",
+)
 
 
 def decode(
@@ -20,23 +26,30 @@ def decode(
         str | None, typer.Option("--output", "-o", help="An image file, or a folder.")
     ] = None,
     model: options.Model = None,
+    realism: options.Realism = None,
     format: Annotated[
         str | None, typer.Option(help="png (default), jpg, webp, avif, tiff, bmp or ppm.")
     ] = None,
     shape: options.Shape = None,
+    offset: options.Offset = 0,
+    sheet: Annotated[bool, typer.Option("--sheet", help="Draw all on one contact sheet.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
     max_pixels: options.MaxPixels = MAX_PIXELS,
     device: options.Device = "auto",
+    workers: options.Workers = None,
     force: options.Force = False,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
     """Turn tokens back into images."""
     from vqtok.jobs.targets import decode_target
-    from vqtok.sources.scan import input_paths
+    from vqtok.models.file import check_realism
+    from vqtok.sources.inputs import input_paths
 
     # Wrong usage is refused here, without the wait for torch.
     grid_shape = options.parse_shape(shape)
-    decode_target(input_paths(inputs), output, format, batch=False)
+    decode_target(input_paths(inputs), output, format, batch=False, sheet=sheet)
+    check_realism(realism)
 
     from vqtok.jobs.decode import decode_files
 
@@ -47,6 +60,12 @@ def decode(
             model=model,
             format=format,
             shape=grid_shape,
+            realism=realism,
+            offset=offset,
+            sheet=sheet,
+            limit=limit,
+            workers=workers,
+            distributed=is_launched(),
             max_pixels=max_pixels,
             force=force,
             device=device,
@@ -58,9 +77,12 @@ def decode(
 
 
 def _show(result: "DecodeResult") -> None:
-    models = f" with {', '.join(result.models)}" if result.models else ""
+    models = ", ".join(f"{name} at realism {value:g}" for name, value in result.realisms.items())
+    verb = f"decoded with {models}" if models else "decoded"
     if result.size:
-        say(f"{result.output}: {result.size[0]}x{result.size[1]} pixels, decoded{models}")
+        sheet = f"{result.images:,} pictures on " if result.images > 1 else ""
+        replaced = ", replacing the old file" if result.replaced else ""
+        say(f"{result.output}: {sheet}{result.size[0]}x{result.size[1]} pixels, {verb}{replaced}")
     else:
-        place = result.output or "beside the tokens"
-        say(f"{place}: {job_summary(result.decoded, f'decoded{models}', result)}")
+        say(f"{result.output or 'beside the tokens'}: {job_summary(result.decoded, verb, result)}")
+    show_inputs(result.passed_over, {})

@@ -7,6 +7,8 @@ from rich.table import Table
 from vqtok.cli import options
 from vqtok.cli.output import conclude, say, stdout
 
+EXAMPLES = options.examples("models", "models --json")
+
 
 def models(as_json: options.Json = False, quiet: options.Quiet = False) -> None:
     """List the bundled models."""
@@ -21,6 +23,7 @@ def models(as_json: options.Json = False, quiet: options.Quiet = False) -> None:
             "stride": info.config.stride,
             "codebook_size": info.config.codebook_size,
             "bits_per_pixel": bits_per_pixel(1, info.config.codebook_size, info.config.stride**2),
+            "realism": info.realism if info.config.has_dial else None,
             "fingerprint": info.fingerprint,
             "validation": info.validation,
         }
@@ -31,7 +34,7 @@ def models(as_json: options.Json = False, quiet: options.Quiet = False) -> None:
 
 def _show(rows: list[dict[str, Any]]) -> None:
     table = Table("Model", box=None, pad_edge=False)
-    for heading in ("Stride", "Codes", "Bits/pixel", "PSNR", "MS-SSIM", "Fingerprint"):
+    for heading in ("Stride", "Codes", "Bits/pixel", "Realism", "Fingerprint"):
         table.add_column(heading, justify="right")
     for row in rows:
         table.add_row(
@@ -39,9 +42,8 @@ def _show(rows: list[dict[str, Any]]) -> None:
             str(row["stride"]),
             f"{row['codebook_size']:,}",
             f"{row['bits_per_pixel']:.3f}",
-            f"{row['validation']['psnr']:.2f} dB",
-            f"{row['validation']['ms_ssim']:.3f}",
+            "-" if row["realism"] is None else f"{row['realism']:g}",
             row["fingerprint"][:12],
         )
     stdout.print(table)
-    say("PSNR and MS-SSIM are on each model's validation images.")
+    say("A name without a version means the newest. v1 is softer, and decodes faster.")

@@ -1,6 +1,6 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -16,7 +16,10 @@ def _check_device(name: str) -> str:
 Model = Annotated[
     str | None,
     typer.Option(
-        "--model", "-m", envvar="VQTOK_MODEL", help="A bundled name, a model file or a run folder."
+        "--model",
+        "-m",
+        envvar="VQTOK_MODEL",
+        help="A bundled name, a model file, a run folder, or stored tokens.",
     ),
 ]
 Device = Annotated[
@@ -26,9 +29,29 @@ Force = Annotated[bool, typer.Option("--force", help="Replace existing output.")
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print errors only (and --json).")]
 MaxPixels = Annotated[int, typer.Option(min=1, help="Refuse larger pictures.")]
-Size = Annotated[
-    int | None, typer.Option(min=1, help="Resize the short side to this, and centre-crop.")
+Workers = Annotated[
+    int | None, typer.Option(min=0, help="Worker processes (default: one a core, when needed).")
 ]
+Size = Annotated[
+    str | None, typer.Option(metavar="N|HxW", help="Resize and centre-crop to this size.")
+]
+Filter = Annotated[
+    Literal["lanczos", "bicubic", "bilinear", "adm"],
+    typer.Option(metavar="NAME", help="For --size: lanczos, bicubic, bilinear or adm."),
+]
+Buckets = Annotated[
+    bool, typer.Option("--buckets", help="With --size N: N² pixels, in each picture's own shape.")
+]
+ImageField = Annotated[
+    str | None,
+    typer.Option(
+        "--image-field", "--image-column", help="Which picture of a tar's sample, or column."
+    ),
+]
+Realism = Annotated[
+    float | None, typer.Option(help="From 0, faithful, to 1, sharp (default: the model's).")
+]
+Offset = Annotated[int, typer.Option(help="Subtract this from bare tokens.")]
 Background = Annotated[str, typer.Option(help="The colour behind transparency.")]
 Frame = Annotated[int, typer.Option(min=1, help="Which frame or page to read.")]
 Shape = Annotated[
@@ -39,7 +62,25 @@ Shape = Annotated[
 def parse_shape(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    sides = [side.strip() for side in text.lower().replace("×", "x").split("x")]
-    if len(sides) != 2 or not all(side.isdecimal() and int(side) for side in sides):
+    if len(sides := _sides(text)) != 2:
         raise UsageError(f"--shape {text}: not a grid shape. Write rows x columns, as in 32x32.")
-    return int(sides[0]), int(sides[1])
+    return sides[0], sides[1]
+
+
+def parse_size(text: str | None) -> int | tuple[int, int] | None:
+    if text is None:
+        return None
+    if len(sides := _sides(text)) not in (1, 2):
+        raise UsageError(f"--size {text}: not a size. Write 256, or height x width as in 256x384.")
+    return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+
+
+def examples(*lines: str) -> str:
+    """For the end of a command's help. The backspace keeps the lines apart."""
+    return "\b\nExamples:\n" + "\n".join(f"  vqtok {line}" for line in lines)
+
+
+def _sides(text: str) -> list[int]:
+    sides = [side.strip() for side in text.lower().replace("×", "x").split("x")]
+    is_valid = all(side.isdecimal() and len(side) < 10 and int(side) for side in sides)
+    return list(map(int, sides)) if is_valid else []

@@ -1,11 +1,11 @@
 """Printing: results to stdout, progress and errors to stderr, and users' text as plain text."""
 
 import json
-import os
+import re
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -20,16 +20,14 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from vqtok.distributed import is_first_process
+
 if TYPE_CHECKING:
     from vqtok.jobs.decode import DecodeResult
     from vqtok.jobs.encode import EncodeResult
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def plain(text: object) -> str:
@@ -45,21 +43,31 @@ def say(line: str) -> None:
 
 
 def warn(message: str) -> None:
-    stderr.print(plain(f"warning: {message}"), soft_wrap=True)
+    notice(f"warning: {message}")
 
 
 def complain(message: object) -> None:
-    stderr.print(plain(f"error: {message}"), soft_wrap=True)
+    notice(f"error: {message}")
+
+
+def notice(message: str) -> None:
+    stderr.print(plain(message), soft_wrap=True)
+
+
+def as_json_text(result: Any) -> str:
+    """Indented, but with a list of whole numbers on one line."""
+    text = json.dumps(result, indent=2, allow_nan=False, default=str)
+    return re.sub(r"\[\n[\d\s,]+\]", lambda found: "".join(found[0].split()), text)
 
 
 def conclude(
     result: Any, show: Callable[[], None], *, as_json: bool, quiet: bool, failed: Sequence[str] = ()
 ) -> None:
     """Print a command's result, then what failed on the way, and set the exit status."""
-    if not is_first_rank():
+    if not is_first_process():
         return
     if as_json:
-        print(json.dumps(result, indent=2, allow_nan=False, default=str))
+        print(as_json_text(result))
     elif not quiet:
         show()
     sys.stdout.flush()
@@ -74,14 +82,32 @@ def counted(count: int, noun: str) -> str:
 
 
 def job_summary(done: int, verb: str, result: "EncodeResult | DecodeResult") -> str:
-    counts = {"unchanged": result.unchanged, "failed": len(result.failed)}
+    counts = {
+        "unchanged": result.unchanged,
+        "replaced": result.replaced,
+        "failed": len(result.failed),
+    }
     others = "".join(f", {count:,} {label}" for label, count in counts.items() if count)
     rate = f" ({done / max(result.seconds, 1e-3):,.1f} a second)" if done else ""
     return f"{counted(done, 'image')} {verb}{rate}{others}"
 
 
+def listed(counts: Mapping[str, int], most: int = 8) -> str:
+    parts = [f"{kind} ({count:,})" for kind, count in counts.items()]
+    return ", ".join(parts[:most]) + f" and {len(parts) - most} more kinds" * (len(parts) > most)
+
+
+def show_inputs(passed_over: Mapping[str, int], picture_fields: Mapping[str, int]) -> None:
+    """What every job says about the parts of its inputs that it did not simply read."""
+    if picture_fields:
+        choice = "; choose one with --image-field" * (len(picture_fields) > 1)
+        say(f"  pictures taken from the fields {listed(picture_fields)}{choice}")
+    if passed_over:
+        say(f"  passed over: {listed(passed_over)}")
+
+
 def progress_bar(*columns: ProgressColumn, quiet: bool) -> Progress:
-    hidden = quiet or not is_first_rank() or not stderr.is_terminal
+    hidden = quiet or not is_first_process() or not stderr.is_terminal
     return Progress(*columns, console=stderr, transient=True, disable=hidden, redirect_stdout=False)
 
 
@@ -103,11 +129,17 @@ def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], N
     """Yields a callback that takes the images done and their total."""
     rate = TextColumn("{task.fields[rate]:,.1f} images/s")
     columns = (TextColumn(verb), BarColumn(), MofNCompleteColumn(), rate, TimeRemainingColumn())
-    log, began = log_lines(quiet=quiet or not is_first_rank()), time.monotonic()
+    log, began = log_lines(quiet=quiet or not is_first_process()), time.monotonic()
     with progress_bar(*columns, quiet=quiet) as bar:
         task = bar.add_task("", total=None, rate=0.0)
 
+        shown = 0.0
+
         def update(done: int, total: int) -> None:
+            nonlocal shown
+            if time.monotonic() - shown < 0.05:  # thousands of images may pass in a second
+                return
+            shown = time.monotonic()
             per_second = done / max(time.monotonic() - began, 1e-3)
             bar.update(task, completed=done, total=total, rate=per_second)
             log(f"{verb} {done:,}/{total:,}, {per_second:,.1f} images/s")

@@ -1,6 +1,5 @@
 """vqtok stats"""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,17 +7,32 @@ from typing import Annotated, Literal
 import typer
 
 from vqtok.cli import options
-from vqtok.cli.output import conclude, image_progress, say
+from vqtok.cli.output import as_json_text, conclude, counted, image_progress, notice, say
+from vqtok.distributed import is_first_process, is_launched
 from vqtok.errors import UsageError
 from vqtok.limits import MAX_PIXELS
+
+EXAMPLES = options.examples(
+    "stats photos/ -m f8-v1 -m f8-v2 --lpips --report report.html",
+    "stats photos/ --size 256 --filter adm --save out/",
+    "stats out/originals --against theirs/",
+)
 
 
 def stats(
     inputs: Annotated[
-        list[Path] | None, typer.Argument(help="Images, tokens, a pack or a run folder.")
+        list[Path] | None, typer.Argument(help="Images, tokens, a pack, or run folders.")
     ] = None,
     models: Annotated[
         list[str] | None, typer.Option("--model", "-m", help="A model; repeat it to compare.")
+    ] = None,
+    realism: options.Realism = None,
+    lpips: Annotated[bool, typer.Option("--lpips", help="Also measure LPIPS (VGG-16).")] = False,
+    against: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Score these reconstructions.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write originals and reconstructions.")
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write a row for each image.")] = None,
@@ -30,11 +44,16 @@ def stats(
         typer.Option("--as", help="For an input that could be either."),
     ] = None,
     shape: options.Shape = None,
+    offset: options.Offset = 0,
     size: options.Size = None,
+    filter: options.Filter = "lanczos",
+    buckets: options.Buckets = False,
+    image_field: options.ImageField = None,
     background: options.Background = "white",
     frame: options.Frame = 1,
     max_pixels: options.MaxPixels = MAX_PIXELS,
     device: options.Device = "auto",
+    workers: options.Workers = None,
     force: options.Force = False,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
@@ -50,6 +69,7 @@ def stats(
         raise UsageError("--csv, --report and -o each need a file of their own.")
     if output and output.suffix.lower() in (".html", ".htm", ".csv"):
         raise UsageError(f"{output}: -o writes JSON. Use --report for a page, --csv for a table.")
+    existing = [path for path in files if os.path.exists(path)]
     for path in files:
         check_stats_output(path, inputs or [], force=force)
     # Not left to typer, which would split a path in the variable at its spaces.
@@ -57,16 +77,30 @@ def stats(
     with image_progress("measuring", quiet=quiet) as on_progress:
         result = measure(
             inputs or [],
-            models=models or ([default] if default else []),
+            models=models or ([default] if default and not against else []),
             kind=kind,
             shape=options.parse_shape(shape),
-            size=size,
+            offset=offset,
+            realism=realism,
+            lpips=lpips,
+            against=against,
+            save=save,
+            size=options.parse_size(size),
+            filter=filter,
+            buckets=buckets,
+            image_field=image_field,
             background=background,
             frame=frame,
             max_pixels=max_pixels,
             device=device,
+            workers=workers,
+            force=force,
+            distributed=is_launched(),
             on_progress=on_progress,
+            on_notice=notice,
         )
+    if not is_first_process():
+        return
     figures = result.figures()
     if csv:
         write_csv(result, csv, force=force)
@@ -75,11 +109,13 @@ def stats(
 
         write_report(result, report, force=force, device=device)
     if output:
-        write_bytes(output, json.dumps(figures, indent=2, allow_nan=False).encode())
+        write_bytes(output, as_json_text(figures).encode(), replace=force)
 
     def show_all() -> None:
         show(result)
-        for path in files:
-            say(f"Wrote {path}")
+        for path in (*result.saved, *files):
+            say(f"{'Replaced' if path in existing else 'Wrote'} {path}")
+        if result.replaced:
+            say(f"Replaced {counted(result.replaced, 'saved picture')}")
 
     conclude(figures, show_all, as_json=as_json, quiet=quiet, failed=result.failed)

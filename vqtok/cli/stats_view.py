@@ -3,8 +3,8 @@
 import numpy as np
 from rich.table import Table
 
-from vqtok.cli.output import counted, plain, say, stdout
-from vqtok.jobs.stats import Measurement
+from vqtok.cli.output import counted, plain, say, show_inputs, stdout
+from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import Statistics
 from vqtok.stats.table import curves, headline_rows
 
@@ -32,11 +32,17 @@ def show(result: Measurement) -> None:
         _show_usage(statistics)
         _show_worst(statistics)
     if result.subject == "run":
-        _show_curves(result.log)
+        _show_curves(result.logs)
+    if result.passed_over or result.picture_fields:
+        say("")
+        say("Inputs:")
+    show_inputs(result.passed_over, result.picture_fields)
 
 
 def _show_usage(statistics: Statistics) -> None:
     """A histogram of the codes by how often each was used, in powers of four."""
+    if not statistics.usage:
+        return
     counts = statistics.usage.counts
     edges = [0, 1, 2]
     while edges[-1] <= counts.max():
@@ -59,18 +65,32 @@ def _show_worst(statistics: Statistics) -> None:
             say(f"  {statistics.rows[index].psnr:6.2f} dB  {statistics.rows[index].name}")
 
 
-def _show_curves(log: list[dict[str, float]]) -> None:
-    if not log:
-        say("The run has not logged a step yet.")
+def _show_curves(logs: dict[str, list[dict[str, float]]]) -> None:
+    """Runs stand under each other, on one scale."""
+    runs = {name: curves(log) for name, log in logs.items() if log}
+    if not runs:
+        say("No step has been logged yet.")
         return
     say("")
-    say(f"{'Training, steps 1 to ' + format(log[-1]['step'], ','):<56}{'first':>10}{'last':>10}")
-    for label, (_, values) in curves(log).items():
-        parts = np.array_split(values, min(_SPARK_WIDTH, len(values)))
-        means = np.array([part.mean() for part in parts])
-        heights = (means - means.min()) / (np.ptp(means) or 1) * 7
-        spark = "".join(_glyphs()[round(height)] for height in heights)
-        say(f"  {label:<21} {spark:<{_SPARK_WIDTH}}{_short(values[0]):>10}{_short(values[-1]):>10}")
+    steps = max(log[-1]["step"] for log in logs.values() if log)
+    say(f"{'Training, steps 1 to ' + format(steps, ','):<56}{'first':>10}{'last':>10}")
+    for label in dict.fromkeys(label for run in runs.values() for label in run):
+        lines = {name: run[label] for name, run in runs.items() if label in run}
+        means = {name: _means(x[-1] / steps, values) for name, (x, values) in lines.items()}
+        everything = np.concatenate(list(means.values()))
+        if len(logs) > 1:
+            say(f"  {label}")
+        for name, (_, values) in lines.items():
+            heights = (means[name] - everything.min()) / (np.ptp(everything) or 1) * 7
+            spark = "".join(_glyphs()[round(height)] for height in heights)
+            heading = f"  {name[-19:]}" if len(logs) > 1 else label
+            ends = f"{_short(values[0]):>10}{_short(values[-1]):>10}"
+            say(f"  {heading:<21} {spark:<{_SPARK_WIDTH}}{ends}")
+
+
+def _means(share: float, values: list[float]) -> np.ndarray:
+    parts = np.array_split(values, min(max(1, round(share * _SPARK_WIDTH)), len(values)))
+    return np.array([part.mean() for part in parts])
 
 
 def _short(value: float) -> str:

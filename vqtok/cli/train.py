@@ -2,21 +2,39 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 
 from vqtok.cli import options
-from vqtok.cli.output import conclude, counted, log_lines, progress_bar, say, warn
+from vqtok.cli.output import (
+    conclude,
+    counted,
+    log_lines,
+    notice,
+    progress_bar,
+    say,
+    show_inputs,
+    warn,
+)
+from vqtok.distributed import is_launched
 from vqtok.errors import UsageError
 
 if TYPE_CHECKING:
     from vqtok.training.loop import TrainingResult
 
+EXAMPLES = options.examples(
+    "train photos/ -o run --minutes 10",
+    "train photos/ -o tuned --from f8",
+    "train photos/ -o sharp --from run --objective realism --decoder-only",
+)
+
 
 def train(
-    inputs: Annotated[list[Path], typer.Argument(help="Images, folders, .npy arrays or tars.")],
+    inputs: Annotated[
+        list[Path], typer.Argument(help="Images, folders, tars, zips, parquet or .npy files.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The run folder.")] = Path("run"),
     config: Annotated[Path | None, typer.Option(help="A TOML recipe; flags override it.")] = None,
     steps: Annotated[int | None, typer.Option(help="Train for this many steps.")] = None,
@@ -27,6 +45,15 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help="Crops a step, on each rank.")] = None,
     learning_rate: Annotated[float | None, typer.Option(help="The peak rate.")] = None,
     size: options.Size = None,
+    filter: Annotated[
+        Literal["lanczos", "bicubic", "bilinear", "adm"] | None,
+        typer.Option(metavar="NAME", help="For --size: lanczos, bicubic, bilinear or adm."),
+    ] = None,
+    image_field: options.ImageField = None,
+    objective: Annotated[
+        Literal["distortion", "realism"] | None,
+        typer.Option(help="realism sharpens, with LPIPS and discriminators."),
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in -o.")] = False,
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model.")
@@ -34,7 +61,9 @@ def train(
     decoder_only: Annotated[
         bool, typer.Option("--decoder-only", help="With --from: keep stored tokens valid.")
     ] = False,
-    quantizer: Annotated[Literal["vq", "fsq"] | None, typer.Option(help="Default: vq.")] = None,
+    quantizer: Annotated[
+        Literal["vq", "fsq", "lfq", "simvq"] | None, typer.Option(help="Default: vq.")
+    ] = None,
     levels: Annotated[str | None, typer.Option(help="FSQ's levels, as in 8,5,5,5.")] = None,
     gradient: Annotated[
         Literal["straight-through", "rotation", "unscaled-rotation"] | None,
@@ -72,7 +101,10 @@ def train(
         seed=seed,
         batch_size=batch_size,
         learning_rate=learning_rate,
-        size=size,
+        size=options.parse_size(size),
+        filter=filter,
+        image_field=image_field,
+        objective=objective,
         decoder_only=decoder_only or None,
         quantizer=quantizer,
         levels=None if levels is None else _parse_levels(levels),
@@ -112,9 +144,13 @@ def train(
             device=device,
             on_progress=on_progress,
             on_warning=warn,
+            on_notice=notice,
+            distributed=is_launched(),
         )
     if result:
         conclude(asdict(result), lambda: _show(result), as_json=as_json, quiet=quiet)
+        if result.skipped:  # each was named when it was met
+            raise typer.Exit(1)
 
 
 def _parse_levels(text: str) -> tuple[int, ...]:
@@ -128,12 +164,26 @@ def _show(result: "TrainingResult") -> None:
     figures = result.validation
     say(f"{result.model}: {counted(result.steps, 'step')} in {result.seconds / 60:.1f} min")
     images = counted(figures["images"], "held-out image" if result.held_out else "training image")
-    say(
-        f"  {images}: PSNR {figures['psnr']:.2f} dB, "
-        f"{figures['codes_used']:,} of {figures['codebook_size']:,} codes used"
-    )
+    if before := result.before:
+        say(f"  {images}, before: {_quality(before)}")
+        say(f"  {images}, after:  {_quality(figures)}")
+        if not result.gained:
+            say("  nothing was gained: keep the model that you started from, or train for longer")
+    else:
+        say(f"  {images}: {_quality(figures)}")
+    show_inputs(result.passed_over, {})
     if result.skipped:
         say(f"  {counted(len(result.skipped), 'unreadable image')} skipped")
     if result.kept_model:
         say(f"  the earlier model is kept as {result.kept_model}")
     say(f"  use it with: -m {result.model.parent}")
+
+
+def _quality(figures: dict[str, Any]) -> str:
+    dial = " at realism 0" * ("psnr_sharp" in figures)
+    sharp = figures.get("lpips_sharp")
+    return (
+        f"PSNR {figures['psnr']:.2f} dB{dial}, "
+        + ("" if sharp is None else f"LPIPS {figures['lpips']:.3f} ({sharp:.3f} at its sharpest), ")
+        + f"{figures['codes_used']:,} of {figures['codebook_size']:,} codes used"
+    )

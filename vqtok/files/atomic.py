@@ -1,5 +1,7 @@
 """Writing files so that a reader sees all of one or none of it."""
 
+import errno
+import hashlib
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -9,6 +11,14 @@ from typing import BinaryIO
 
 from vqtok.errors import VqtokError, cause_of
 
+PARTIAL_FILES = "." + "[0-9a-f]" * 12 + ".partial"
+_LONGEST_NAME = 255
+_NAME_ERRORS = {errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EINVAL}
+
+
+class UnusableName(VqtokError):
+    """This one path cannot be written, though others beside it can."""
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -16,45 +26,93 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise VqtokError(
-            f"{path}: cannot be written ({cause_of(error)}). "
-            "Choose a writable place with enough free space."
-        ) from error
+        problem = f"{path}: cannot be written ({cause_of(error)})."
+        if error.errno in _NAME_ERRORS:
+            raise UnusableName(f"{problem} Choose another name or place.") from error
+        raise VqtokError(f"{problem} Choose a writable place with enough free space.") from error
 
 
 @contextmanager
-def atomic_write(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename. `durable` also survives a power cut, at a cost."""
+def atomic_path(path: Path, *, replace: bool = True, durable: bool = False) -> Iterator[Path]:
+    """A name beside `path`, renamed to it once written. `durable` also survives a power cut."""
     # Hidden, so that what a killed job leaves behind is never taken for an input.
     partial = path.parent / f".{uuid.uuid4().hex[:12]}.partial"
     try:
         with writing(path):
             if path.exists() and not path.is_file():
-                raise OSError("it is not a regular file")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("xb") as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
+                raise OSError(errno.EISDIR, "it is not a regular file")
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            if durable:
+                _sync(partial, os.O_RDWR)
+            if not replace:
+                _claim(partial, path)
             partial.replace(path)
-    except BaseException:
+            if durable and os.name == "posix":  # the new name is in the folder's own data
+                _sync(path.parent, os.O_RDONLY)
+    finally:
         with suppress(OSError):
             partial.unlink()
-        raise
 
 
-def write_bytes(path: Path, data: bytes, *, durable: bool = False) -> None:
-    with atomic_write(path, durable=durable) as file:
+@contextmanager
+def atomic_write(path: Path, *, replace: bool = True, durable: bool = False) -> Iterator[BinaryIO]:
+    with atomic_path(path, replace=replace, durable=durable) as partial, partial.open("xb") as file:
+        yield file
+
+
+def write_bytes(path: Path, data: bytes, *, replace: bool = True, durable: bool = False) -> None:
+    with atomic_write(path, replace=replace, durable=durable) as file:
         file.write(data)
 
 
-def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse to replace a file without `force`, and to replace an input at all."""
+def remove(path: Path) -> None:
+    with writing(path):
+        path.unlink(missing_ok=True)
+
+
+def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> bool:
+    """Whether `path` exists. Replacing it needs `force`, and an input is never replaced."""
     with writing(path):
         if not path.exists():
-            return
+            return False
     if any(source.exists() and path.samefile(source) for source in inputs):
         raise VqtokError(f"{path}: is also an input, which is never overwritten. Change -o.")
     if not force:
-        raise VqtokError(f"{path}: already exists. Pass --force to replace it, or change the name.")
+        raise _already_exists(path)
+    return True
+
+
+def fitted(path: str, suffix: str) -> str:
+    """`path + suffix`. A name too long for a file system is cut, and a hash keeps it distinct."""
+    folder, name = os.path.split(path)
+    stem, room = os.fsencode(name), _LONGEST_NAME - len(os.fsencode(suffix))
+    if len(stem) <= room:
+        return path + suffix
+    kept = stem[: room - 17].decode(errors="ignore")
+    return os.path.join(folder, f"{kept}-{hashlib.sha256(stem).hexdigest()[:16]}{suffix}")
+
+
+def _claim(partial: Path, path: Path) -> None:
+    """Of two jobs that write one new file, only one can link its name."""
+    try:
+        os.link(partial, path)
+    except OSError:  # or the file system has no links
+        if os.path.lexists(path):
+            raise _already_exists(path) from None
+
+
+def _already_exists(path: Path) -> VqtokError:
+    return UnusableName(f"{path}: already exists. Pass --force to replace it, or change the name.")
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,46 +1,80 @@
-"""Opening .npy files without unpickling or loading them, and telling which hold images."""
+"""Finding the array in a .npy file from its header, without unpickling or loading anything."""
 
+import math
+import os
 from pathlib import Path
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 
 from vqtok.errors import VqtokError, cause_of, reading
 
+_MAPPED_BYTES = 1 << 20
 
-def open_array(path: Path) -> np.memmap:
-    """Memory-map the first array of a .npy file, so that its shape is known before it is read."""
-    with reading(path), path.open("rb") as file:
-        header = file.read(256)
-    if not header:
-        raise VqtokError(f"{path}: the file is empty. Copy or write it again.")
-    if header.startswith(b"\x80") or b"'|O'" in header:
-        raise VqtokError(
-            f"{path}: holds pickled Python objects, which are unsafe to load. "
-            "Save a plain integer array with numpy.save."
-        )
-    if not header.startswith(np.lib.format.MAGIC_PREFIX):
-        raise VqtokError(f"{path}: not a .npy file. Save the array with numpy.save.")
+
+class ArrayPlace(NamedTuple):
+    """An array within a file."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    def load(self, path: str | Path) -> np.ndarray:
+        """A large array is mapped, not read."""
+        with reading(path):
+            if self.end - self.offset > _MAPPED_BYTES:
+                return np.memmap(path, self.dtype, "r", self.offset, self.shape, self.order)
+            with open(path, "rb") as file:
+                return self.read(file)
+
+    def read(self, file: IO[bytes]) -> np.ndarray:
+        if self.end == self.offset:
+            return np.empty(0, self.dtype)
+        file.seek(self.offset)
+        data = file.read(self.end - self.offset)
+        if len(data) < self.end - self.offset:
+            raise OSError("it has become shorter")
+        return np.frombuffer(data, self.dtype).reshape(self.shape, order=self.order)
+
+
+def locate_array(path: str | Path) -> ArrayPlace:
+    with reading(path), open(path, "rb") as file:
+        return read_header(file, os.fstat(file.fileno()).st_size, path)
+
+
+def read_header(file: IO[bytes], size: int, name: object) -> ArrayPlace:
+    """Of the array at the file's position. `size` is the whole file's."""
+    magic = file.read(np.lib.format.MAGIC_LEN)
+    if not magic:
+        raise VqtokError(f"{name}: the file is empty. Copy or write it again.")
+    if magic.startswith(b"\x80"):
+        raise _pickled(name)
+    if not magic.startswith(np.lib.format.MAGIC_PREFIX):
+        raise VqtokError(f"{name}: not a .npy file. Save the array with numpy.save.")
+    formats = np.lib.format
+    parse = formats.read_array_header_1_0 if magic[6:7] == b"\1" else formats.read_array_header_2_0
     try:
-        with np.errstate(over="ignore"):
-            return np.lib.format.open_memmap(path, mode="r")
+        shape, is_fortran, dtype = parse(file)
+        place = ArrayPlace(file.tell(), shape, dtype, "F" if is_fortran else "C")
+        if not dtype.hasobject and (min(shape, default=0) < 0 or place.end > size):
+            raise ValueError("it is shorter than its header says")
     except Exception as error:  # the header is parsed as Python, which fails in many ways
         raise VqtokError(
-            f"{path}: the array is truncated or damaged ({cause_of(error)}). "
+            f"{name}: the array is truncated or damaged ({cause_of(error)}). "
             "Copy or write it again."
         ) from error
+    if dtype.hasobject:
+        raise _pickled(name)
+    return place
 
 
-def check_image_array(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Accept one grey, RGB or RGBA image, and refuse whatever would need a guess."""
-    if dtype != np.uint8:
-        raise VqtokError(
-            f"{name}: image arrays must be uint8, since {dtype} has no agreed range. "
-            "Scale it to 0..255 and convert it; tokens go to decode."
-        )
-    if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))):
-        raise VqtokError(
-            f"{name}: an image of shape {shape} is ambiguous. Put 1, 3 or 4 channels last: "
-            "(H, W, C), or (N, H, W, C) for many images in a .npy file."
-        )
-    if 0 in shape:
-        raise VqtokError(f"{name}: has no pixels. The smallest image is 1x1.")
+def _pickled(name: object) -> VqtokError:
+    return VqtokError(
+        f"{name}: holds pickled Python objects, which are unsafe to load. "
+        "Save a plain integer array with numpy.save."
+    )

@@ -1,17 +1,23 @@
 """The JSON record by which every vqtok file describes itself, and its safetensors container."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from vqtok.errors import VqtokError, cause_of, first_problem, reading
+from vqtok.errors import VqtokError, cause_of, damaged, first_problem, reading
+from vqtok.files.npy import ArrayPlace
+from vqtok.limits import MAX_CODEBOOK_SIZE
+
+Positive = Annotated[StrictInt, Field(ge=1)]
+Stride = Literal[4, 8, 16]
+CodebookSize = Annotated[StrictInt, Field(ge=2, le=MAX_CODEBOOK_SIZE)]
 
 METADATA_KEY = "vqtok"
 INTEGER_DTYPES = {f"{k.upper()}{8 * size}": f"<{k}{size}" for k in "iu" for size in (1, 2, 4, 8)}
@@ -31,6 +37,8 @@ class Part(BaseModel):
 
 
 class Record(Part):
+    """Written as `VERSION`, and read at that version or any earlier one."""
+
     KIND: ClassVar[str]
     VERSION: ClassVar[int] = 1
 
@@ -45,24 +53,28 @@ class Record(Part):
             kind, version = fields["kind"], fields["format_version"]
             if type(version) is not int or version < 1:
                 raise ValueError
-            actual, advice = _KINDS[kind] if version <= cls.VERSION else ("", "")
+            is_known = kind in _KINDS
         except (ValueError, TypeError, KeyError, RecursionError):
             raise damaged(name, "its vqtok metadata is unreadable") from None
+        if is_known and kind != cls.KIND:
+            actual, advice = _KINDS[kind]
+            raise VqtokError(f"{name}: is {actual}, not {_KINDS[cls.KIND][0]}. {advice}")
         if version > cls.VERSION:
             raise VqtokError(
                 f"{name}: has format version {version}, and this vqtok reads up to "
                 f"{cls.VERSION}. Upgrade vqtok."
             )
-        if kind != cls.KIND:
-            raise VqtokError(f"{name}: is {actual}, not {_KINDS[cls.KIND][0]}. {advice}")
+        if not is_known:
+            raise damaged(name, "its vqtok metadata is of no known kind")
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
+            if unknown := [e["loc"] for e in error.errors() if e["type"] == "extra_forbidden"]:
+                raise VqtokError(
+                    f"{name}: has the setting {'.'.join(map(str, unknown[0]))}, which this vqtok "
+                    "does not know. Upgrade vqtok."
+                ) from None
             raise damaged(name, first_problem(error)) from None
-
-
-def damaged(name: object, cause: str) -> VqtokError:
-    return VqtokError(f"{name}: the file is damaged ({cause}). Restore it, or make it again.")
 
 
 def safetensors_bytes(tensors: dict[str, np.ndarray], record: Record | None) -> bytes:
@@ -89,14 +101,17 @@ def open_safetensors(path: Path) -> Iterator[tuple[Any, str | None]]:
         yield file, (file.metadata() or {}).get(METADATA_KEY)
 
 
-def map_tensors(path: Path, names: Iterable[str]) -> list[np.ndarray]:
-    """Integer tensors of a validated file, as views of one mapping. The library only copies."""
-    with reading(path):
-        data = np.asarray(np.memmap(path, np.uint8, "r"))
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:start].tobytes())
-    tensors = []
-    for entry in (header[name] for name in names):
-        flat = data[start:][slice(*entry["data_offsets"])].view(INTEGER_DTYPES[entry["dtype"]])
-        tensors.append(flat.reshape(entry["shape"]) if flat.size else flat)
-    return tensors
+def locate_tensors(path: Path) -> dict[str, ArrayPlace]:
+    """Where the integer tensors of a validated file lie. The library can only copy them whole."""
+    with reading(path), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    return {
+        name: ArrayPlace(
+            8 + length + entry["data_offsets"][0],
+            tuple(entry["shape"]),
+            np.dtype(INTEGER_DTYPES[entry["dtype"]]),
+        )
+        for name, entry in header.items()
+        if entry.get("dtype") in INTEGER_DTYPES and name != "__metadata__"
+    }

@@ -16,10 +16,15 @@ _WIDE_PRIMARIES = {
     9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
     12: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],
 }
+# BT.709, BT.601, sRGB and BT.2020: viewers show all of these on sRGB's curve.
+_SRGB_LIKE_TRANSFERS = (1, 6, 13, 14, 15)
 _STRIP_PIXELS = 1 << 20
+DAMAGED_PROFILE = (
+    "its ICC colour profile is damaged. Save it again, or strip the profile if it is sRGB"
+)
 
 
-class UndefinedColour(ValueError):
+class UndefinedColour(Exception):
     """The file's values cannot be turned into colours without a guess."""
 
 
@@ -29,15 +34,20 @@ class CodePoints(NamedTuple):
     primaries: int
     transfer: int
 
+    @property
+    def are_known(self) -> bool:
+        curves = (*_SRGB_LIKE_TRANSFERS, _LINEAR_TRANSFER, *_HDR_TRANSFERS)
+        return self.primaries in (1, *_WIDE_PRIMARIES) and self.transfer in curves
+
 
 def to_srgb(
     image: Image.Image,
     background: tuple[int, int, int],
-    code_points: CodePoints | None = None,
-    low_bytes: Image.Image | None = None,
+    profile: bytes | None,
+    code_points: CodePoints | None,
+    low_bytes: Image.Image | None,
 ) -> Image.Image:
     """`low_bytes` is the half of 16-bit RGB samples that Pillow drops. May return `image`."""
-    profile = image.info.get("icc_profile")
     if code_points and code_points.transfer in _HDR_TRANSFERS and not profile:
         raise UndefinedColour(
             f"it is HDR ({_HDR_TRANSFERS[code_points.transfer]}), which has no single 8-bit "
@@ -107,9 +117,7 @@ def _apply_profile(
     try:
         transform, linear_matrix = _profile_transform(profile)
     except (OSError, ImageCms.PyCMSError) as error:
-        raise UndefinedColour(
-            "its ICC colour profile is damaged. Save it again, or strip the profile if it is sRGB"
-        ) from error
+        raise UndefinedColour(DAMAGED_PROFILE) from error
     if transform is None:
         return image
     if (image.mode, transform.input_mode) == ("L", "RGB"):

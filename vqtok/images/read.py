@@ -1,40 +1,24 @@
 """The one image reader: it yields the upright 8-bit sRGB picture that a viewer shows."""
 
+import hashlib
+import math
 import os
-import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import (
-    ExifTags,
-    Image,
-    ImageColor,
-    ImageFile,
-    ImageOps,
-    TiffImagePlugin,
-    UnidentifiedImageError,
-)
+from PIL import ExifTags, Image, ImageFile
 
-from vqtok.errors import UsageError, VqtokError, cause_of, reading
-from vqtok.files.npy import check_image_array
-from vqtok.images.colour import CodePoints, UndefinedColour, to_srgb
+from vqtok.errors import VqtokError, reading
+from vqtok.images import containers, resize
+from vqtok.images.colour import CodePoints, to_srgb
+from vqtok.images.opening import decoding, open_image
+from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.limits import MAX_PIXELS, check_pixels
 
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
 
-# Listed, because Pillow's other readers include EPS, which runs the file through Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "QOI")
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".tif", ".tiff"}
-    | {".gif", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".qoi"}
-    | {".heic", ".heif", ".hif"}
-)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -44,96 +28,136 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_HEADER_BYTES = 4096
-_STRIP_PIXELS = 1 << 22
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """How a file becomes the picture that is encoded. Frames count from 1."""
-
-    size: int | None = None
-    background: str = "#ffffff"
-    frame: int = 1
-    max_pixels: int = MAX_PIXELS
-
-    def __post_init__(self) -> None:
-        try:
-            red, green, blue = ImageColor.getrgb(self.background)  # type: ignore[misc]
-            spelling = "#" + bytes((red, green, blue)).hex()
-        except ValueError:
-            raise UsageError(
-                f"--background {self.background}: not an opaque colour. "
-                "Use a name such as black, or '#rrggbb'."
-            ) from None
-        object.__setattr__(self, "background", spelling)
-        if self.frame < 1 or (self.size is not None and self.size < 1):
-            raise UsageError("--frame and --size must be at least 1.")
-        if self.size:
-            check_pixels("--size", self.size, self.size, self.max_pixels)
+# JPEG's own scaling is crude, so the chosen filter is left at least this factor to do.
+_DRAFT_MARGIN = 2
 
 
 class Picture(NamedTuple):
-    pixels: np.ndarray  # (H, W, 3) uint8
+    views: np.ndarray  # (views, H, W, 3) uint8
     source_size: tuple[int, int]  # (width, height) when upright, before any resize
     frames: int
+
+    @property
+    def pixels(self) -> np.ndarray:
+        return self.views[0]
 
 
 def read_image(
     image: ImageLike,
     *,
-    size: int | None = None,
+    size: Size | None = None,
+    filter: Filter = "lanczos",
     background: str = "white",
     frame: int = 1,
     max_pixels: int = MAX_PIXELS,
 ) -> Image.Image:
-    """The upright 8-bit sRGB picture that `encode` sees, from a path, PIL image or uint8 array."""
-    options = ReadOptions(size, background, frame, max_pixels)
-    return Image.fromarray(read_picture(image, options).pixels)
+    """The picture that `encode` sees, from a path, bytes, a file, a PIL image or a uint8 array."""
+    options = ReadOptions(size, filter, background, frame, max_pixels)
+    content, name = content_of(image)
+    return Image.fromarray(read_picture(content, options, name).pixels)
 
 
-def read_picture(image: ImageLike, options: ReadOptions, name: object = None) -> Picture:
+def content_of(image: ImageLike) -> tuple[bytes | Image.Image | np.ndarray, object]:
+    """A path or file gives its bytes. The name is for messages."""
     if isinstance(image, str | os.PathLike):
-        with reading(image), Path(image).open("rb") as file:
-            return read_stream(file, options, image)
+        with reading(image):
+            return Path(image).read_bytes(), image
     if isinstance(image, np.ndarray):
-        name = name or "the array"
-        check_image_array(name, image.shape, image.dtype)
-        check_pixels(name, image.shape[1], image.shape[0], options.max_pixels)
-        image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
-    if not isinstance(image, Image.Image):
+        return image, "the array"
+    if isinstance(image, Image.Image):
+        return image, getattr(image, "filename", "") or "the image"
+    if isinstance(image, bytes | bytearray | memoryview):
+        return bytes(image), "the bytes"
+    if not hasattr(image, "read"):
         raise VqtokError(
-            f"A {type(image).__name__} is not an image. Pass a path, a PIL image or a uint8 "
-            "NumPy array; tensors go to encode_batch."
+            f"A {type(image).__name__} is not an image. Pass a path, bytes, a file, a PIL image "
+            "or a uint8 NumPy array; tensors go to encode_batch."
         )
-    name = name or getattr(image, "filename", "") or "the image"
-    position = image.tell()
-    with _decoding(name, options.max_pixels):
+    name = getattr(image, "name", "the file")
+    if not isinstance(image.read(0), bytes):
+        raise VqtokError(f"{name}: is open as text. Open it with mode 'rb'.")
+    with reading(name):
+        return image.read(), name
+
+
+def digest_of(content: bytes | np.ndarray) -> str:
+    """SHA-256 of a file's bytes, or of an array's shape and values."""
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    digest = hashlib.sha256(str(content.shape).encode())
+    digest.update(np.ascontiguousarray(content).data)
+    return digest.hexdigest()
+
+
+def read_picture(
+    content: bytes | Image.Image | np.ndarray,
+    options: ReadOptions,
+    name: object,
+    seed: str = "",
+    most_pixels: int | None = None,
+) -> Picture:
+    """`seed` decides the crops after the first. `most_pixels` lowers the limit for this call."""
+    if most_pixels is not None and most_pixels < options.max_pixels:
+        options = options.limited(most_pixels)
+    if isinstance(content, np.ndarray):
+        check_image_array(name, content.shape, content.dtype)
+        height, width = content.shape[:2]
+        check_pixels(name, width, height, options.max_pixels)
+        if content.shape[2:] == (3,) and options.size is None and not options.flip:
+            return Picture(np.require(content, requirements=("C", "W"))[None], (width, height), 1)
+        content = Image.fromarray(content[..., 0] if content.shape[2:] == (1,) else content)
+    with decoding(name, options.max_pixels):
+        if isinstance(content, bytes):
+            return _read_bytes(content, options, name, seed)
+        position = content.tell()
         try:
-            frames = _choose_frame(image, options, name)
-            return _render(image, options, frames, _code_points(image, b""), None)
+            frames = _choose_frame(content, options, name)
+            tags = _dropped_tags(content)
+            content.load()
+            return _render(content, content.info | tags, options, frames, seed)
         finally:
-            image.seek(position)
+            content.seek(position)
 
 
-def read_stream(file: IO[bytes], options: ReadOptions, name: object) -> Picture:
-    header = file.read(_HEADER_BYTES)
-    file.seek(0)
-    is_heif = header[4:8] == b"ftyp" and b"avi" not in header[8:32]
-    if is_heif:
-        _register_heif(name)
-    with _decoding(name, options.max_pixels):
-        try:
-            image = Image.open(file, formats=("HEIF",) if is_heif else _FORMATS)
-        except UnidentifiedImageError:
-            raise VqtokError(f"{name}: {_why_unidentified(file, header)}") from None
-        frames = _choose_frame(image, options, name)
-        code_points = _code_points(image, header)
-        low_bytes = None
-        if code_points or image.info.keys() & {"icc_profile", "transparency"}:
-            low_bytes = _low_bytes(image, file) if frames == 1 else None
-        _scale_transparent_grey(image, header)
-        return _render(image, options, frames, code_points, low_bytes)
+def check_image_array(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Accept one grey, RGB or RGBA image, and refuse whatever would need a guess."""
+    if dtype != np.uint8:
+        raise VqtokError(
+            f"{name}: image arrays must be uint8, since {dtype} has no agreed range. "
+            "Scale it to 0..255 and convert it; tokens go to decode."
+        )
+    if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))):
+        raise VqtokError(
+            f"{name}: an image of shape {shape} is ambiguous. Put 1, 3 or 4 channels last: "
+            "(H, W, C), or (N, H, W, C) for many images in a .npy file."
+        )
+    if 0 in shape:
+        raise VqtokError(f"{name}: has no pixels. The smallest image is 1x1.")
+
+
+def _read_bytes(data: bytes, options: ReadOptions, name: object, seed: str) -> Picture:
+    try:
+        return _read_file(data, options, name, seed)
+    except OSError:
+        endings = data.startswith(containers.JPEG_SIGNATURE) and containers.jpeg_endings(data)
+        if not endings or open_image(endings[0], name).tobytes() != (
+            open_image(endings[1], name).tobytes()
+        ):
+            raise
+        return _read_file(endings[0], options, name, seed)
+
+
+def _read_file(data: bytes, options: ReadOptions, name: object, seed: str) -> Picture:
+    image = open_image(data, name)
+    tags = dict(image.info)
+    frames = _choose_frame(image, options, name)
+    image.info.pop("xmp", None)  # or the TIFF reader would turn the picture by it
+    low_bytes = None
+    if frames == 1 and any(key in tags for key in ("icc_profile", "transparency", "code_points")):
+        low_bytes = _low_bytes(image, data, name)
+    # A PNG's tags hold for every frame, but Pillow forgets those that it did not read itself.
+    info = tags | image.info if image.format == "PNG" else image.info
+    return _render(image, info, options, frames, seed, low_bytes, may_draft=True)
 
 
 def _choose_frame(image: Image.Image, options: ReadOptions, name: object) -> int:
@@ -158,41 +182,81 @@ def _choose_frame(image: Image.Image, options: ReadOptions, name: object) -> int
 
 def _render(
     image: Image.Image,
+    info: dict[Any, Any],
     options: ReadOptions,
     frames: int,
-    code_points: CodePoints | None,
-    low_bytes: Image.Image | None,
+    seed: str,
+    low_bytes: Image.Image | None = None,
+    *,
+    may_draft: bool = False,
 ) -> Picture:
-    image.load()  # the TIFF reader turns the picture upright here, and drops the tag
-    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.format not in ("JPEG", "MPO"):
+        image.load()  # the TIFF reader turns the picture upright here
+    orientation = _orientation(info)
+    width, height = image.size[::-1] if orientation > 4 else image.size
+    size = resize.target_size(options, width, height)
+    scale = 1.0
+    if may_draft and options.size and options.filter != "adm":
+        scale = _draft(image, _DRAFT_MARGIN * max(size[0] / width, size[1] / height))
+    image.load()
     red, green, blue = bytes.fromhex(options.background[1:])
-    image = to_srgb(image, (red, green, blue), code_points, low_bytes)
-    if turn is not None:
-        image = image.transpose(turn)
-    source_size = image.size
-    if options.size:
-        image = ImageOps.fit(image, (options.size, options.size), Image.Resampling.LANCZOS)
-    # By strips, since Pillow's export holds two extra copies of what it is given.
-    pixels = np.empty((image.height, image.width, 3), np.uint8)
-    rows = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        box = (0, top, image.width, min(top + rows, image.height))
-        pixels[top : top + rows] = np.asarray(image if rows >= image.height else image.crop(box))
-    return Picture(pixels, source_size, frames)
-
-
-def _code_points(image: Image.Image, header: bytes) -> CodePoints | None:
-    if nclx := image.info.get("nclx_profile"):
-        return CodePoints(nclx["color_primaries"], nclx["transfer_characteristics"])
-    # Pillow does not report these tags for AVIF or PNG.
-    pattern = {"AVIF": rb"colrnclx\0(.)\0(.)", "PNG": rb"\0\0\0\x04cICP(.)(.)"}.get(
-        image.format or ""
+    image = to_srgb(
+        image, (red, green, blue), info.get("icc_profile"), _code_points(info), low_bytes
     )
-    found = pattern and re.search(pattern, header, re.DOTALL)
-    return CodePoints(found[1][0], found[2][0]) if found else None
+    if orientation > 1:
+        image = image.transpose(_UPRIGHT[orientation])
+    # A drafted picture ends within its last row and column, wherever turning has put those.
+    left = image.width - width * scale if orientation in (2, 3, 6, 7) else 0
+    top = image.height - height * scale if orientation in (3, 4, 7, 8) else 0
+    extent = (left, top, left + width * scale, top + height * scale)
+    return Picture(resize.views_of(image, size, extent, options, seed), (width, height), frames)
 
 
-def _low_bytes(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image | None:
+def _draft(image: Image.Image, least_scale: float) -> float:
+    """Let a JPEG decoder scale down, and return by what."""
+    width, height = image.size
+    drafted = image.draft(None, (math.ceil(width * least_scale), math.ceil(height * least_scale)))
+    return drafted[1][2] / width if drafted else 1.0
+
+
+def _orientation(info: dict[Any, Any]) -> int:
+    """From EXIF, as viewers take it. Pillow would fall back on XMP, which editors leave stale."""
+    if info.get("exif"):
+        with suppress(Exception):  # viewers show a picture with unreadable EXIF as it is stored
+            exif = Image.Exif()
+            exif.load(info["exif"])
+            if (orientation := exif.get(ExifTags.Base.Orientation)) in _UPRIGHT:
+                return int(orientation)
+    return 1
+
+
+def _code_points(info: dict[Any, Any]) -> CodePoints | None:
+    if nclx := info.get("nclx_profile"):
+        return CodePoints(nclx["color_primaries"], nclx["transfer_characteristics"])
+    return info.get("code_points")
+
+
+def _dropped_tags(image: Image.Image) -> dict[str, Any]:
+    """The colour tags that Pillow drops from a caller's PNG or AVIF, from its file."""
+    if image.format not in ("PNG", "AVIF"):
+        return {}
+    try:
+        if filename := getattr(image, "filename", ""):
+            data = Path(filename).read_bytes()
+        else:
+            file = getattr(image, "fp", None) or image._fp  # type: ignore[attr-defined]
+            position = file.tell()
+            data = (file.seek(0), file.read(), file.seek(position))[1]
+    except (OSError, ValueError, AttributeError):  # its file is closed or gone
+        return {}
+    if image.format == "AVIF":
+        return {"code_points": containers.avif_code_points(data)}
+    code_points = containers.unwrap_png(data).info.get("code_points")
+    outranks = {"icc_profile": None} if code_points and code_points.are_known else {}
+    return {"code_points": code_points} | outranks
+
+
+def _low_bytes(image: ImageFile.ImageFile, data: bytes, name: object) -> Image.Image | None:
     """What Pillow drops from 16-bit RGB, got by decoding again in the other byte order."""
     other = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else "16L"}
     tiles = []
@@ -205,93 +269,8 @@ def _low_bytes(image: ImageFile.ImageFile, file: IO[bytes]) -> Image.Image | Non
         tiles.append(tile._replace(args=(swapped, *rest) if rest else swapped))
     if not tiles:
         return None
-    again = Image.open(file, formats=_FORMATS)
+    again = open_image(data, name)
+    again.info.pop("xmp", None)
     again.tile = tiles
     again.load()
     return again
-
-
-def _scale_transparent_grey(image: Image.Image, header: bytes) -> None:
-    """Pillow stretches 2- and 4-bit PNG samples to 8 bits, but not their tRNS value."""
-    if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
-        white = 2 ** header[24] - 1
-        image.info["transparency"] = (image.info["transparency"] & white) * 255 // white
-
-
-def _register_heif(name: object) -> None:
-    try:
-        _heif_opener()
-    except ImportError:
-        raise VqtokError(
-            f"{name}: HEIC needs vqtok's optional 'heic' extra. Run: pip install pillow-heif"
-        ) from None
-
-
-@cache
-def _heif_opener() -> None:
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
-
-
-def _why_unidentified(file: IO[bytes], header: bytes) -> str:
-    if not header:
-        return "the file is empty. Copy or export it again."
-    if header.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return _why_unsupported_tiff(file, header)
-    if header.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF")) or header[4:8] == b"ftyp":
-        return "its header is truncated, damaged or of an unsupported kind. Export it again."
-    return "not an image in a supported format. Use JPEG, PNG, WebP, AVIF, HEIC, TIFF, GIF or BMP."
-
-
-def _why_unsupported_tiff(file: IO[bytes], header: bytes) -> str:
-    tags = TiffImagePlugin.ImageFileDirectory_v2(header[: 16 if b"+" in header[:4] else 8])
-    file.seek(tags.next)
-    tags.load(file)
-    if TiffImagePlugin.BITSPERSAMPLE not in tags:
-        return "the TIFF is truncated or damaged. Copy or export it again."
-    kind = "floating-point" if 3 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) else "integer"
-    return (
-        f"a TIFF with {tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)} channels of "
-        f"{tags[TiffImagePlugin.BITSPERSAMPLE][0]}-bit {kind} samples is not supported. "
-        "Save it as 8- or 16-bit grey or RGB."
-    )
-
-
-_limits_lock = threading.Lock()
-_limits: list[int] = []
-_host_limit: int | None = None
-
-
-@contextmanager
-def _decoding(name: object, max_pixels: int) -> Iterator[None]:
-    """Name the file in any failure, and lend Pillow's process-wide pixel guard our limit."""
-    global _host_limit
-    with _limits_lock:
-        if not _limits:
-            _host_limit = Image.MAX_IMAGE_PIXELS
-        _limits.append(max_pixels)
-        Image.MAX_IMAGE_PIXELS = max(MAX_PIXELS, *_limits)
-    try:
-        yield
-    except VqtokError:
-        raise
-    except UndefinedColour as error:
-        raise VqtokError(f"{name}: {error}.") from error
-    except Image.DecompressionBombError as error:
-        raise VqtokError(
-            f"{name}: is over the limit of {max_pixels:,} pixels. "
-            "Raise it with --max-pixels if you have the memory."
-        ) from error
-    except MemoryError as error:
-        raise VqtokError(f"{name}: does not fit in memory. Use a smaller copy.") from error
-    except Exception as error:  # Pillow's decoders raise a dozen types on damaged data
-        raise VqtokError(
-            f"{name}: the image is truncated or damaged ({cause_of(error)}). "
-            "Copy or export it again."
-        ) from error
-    finally:
-        with _limits_lock:
-            _limits.remove(max_pixels)
-            if not _limits:
-                Image.MAX_IMAGE_PIXELS = _host_limit

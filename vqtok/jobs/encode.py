@@ -1,44 +1,52 @@
 """Images to token files: one file, a mirrored folder, or a pack."""
 
 import hashlib
-import itertools
 import os
-import shutil
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from vqtok.distributed import process_group
-from vqtok.errors import UsageError, VqtokError
-from vqtok.files.atomic import check_output
-from vqtok.images.read import ReadOptions
-from vqtok.jobs.folder_output import FolderOutput
-from vqtok.jobs.pack_output import PackOutput
-from vqtok.jobs.pipeline import Encoding, Tally
+from vqtok.distributed import joined
+from vqtok.errors import VqtokError
+from vqtok.files.atomic import UnusableName
+from vqtok.files.lock import owning
+from vqtok.images.options import Filter, ReadOptions, Size
+from vqtok.jobs.encoding import BatchEncoder, QualitySample
+from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.targets import EncodeTarget, encode_target
 from vqtok.limits import MAX_PIXELS
-from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, name_of
-from vqtok.nn.ranks import gather_objects, rank, wait_for_ranks, world_size
-from vqtok.sources.sample import BrokenSource, FileSource, stem_of
-from vqtok.sources.scan import (
-    Inputs,
-    PathLike,
-    count_images,
-    find_images,
-    input_paths,
-    is_container,
+from vqtok.models.catalog import (
+    DEFAULT_MODEL,
+    ModelSpec,
+    is_bundled,
+    model_of,
+    name_of,
+    recorded_model,
 )
+from vqtok.models.file import ModelInfo, read_model_info
+from vqtok.sources.fields import caption_in
+from vqtok.sources.inputs import Inputs, PathLike, input_paths
+from vqtok.sources.kinds import is_container
+from vqtok.sources.labels import Label, number_classes
+from vqtok.sources.sample import Selection
+from vqtok.sources.scan import Scan
 from vqtok.stats.summary import bits_per_pixel
 from vqtok.stats.usage import CodebookUsage
 from vqtok.tokenizer import Tokenizer, load
-from vqtok.tokens.collection import Collection
-from vqtok.tokens.file import TOKEN_SUFFIXES, Preprocessing, TokenInfo
+from vqtok.tokens.collection import MODEL_FILE, Collection, read_collection
+from vqtok.tokens.file import TOKEN_SUFFIXES
+from vqtok.tokens.folder import FolderOutput
+from vqtok.tokens.info import Encoded, Preprocessing, TokenInfo
+from vqtok.tokens.loose import LooseOutput
+from vqtok.tokens.output import Output, Refusal
+from vqtok.tokens.pack_output import PackOutput
 
-_METRICS_SAMPLE = 256
+_COUNTS = ("encoded", "unchanged", "multi_frame", "captioned")
+_CHANGES = ("replaced", "updated", "renamed", "orphaned", "dropped")
 
 
 @dataclass(frozen=True)
@@ -50,138 +58,253 @@ class EncodeResult:
     images: int
     encoded: int
     unchanged: int
+    failed: list[str]
+    passed_over: dict[str, int]
+    # What became of samples that were stored before.
+    replaced: int
+    updated: int
+    renamed: int
+    orphaned: int
+    dropped: int
+    # What was stored with the images.
+    captioned: int
+    labelled: int
+    classes: list[str]
+    stored: dict[str, int]
+    field_files: int
+    without_row: int
+    picture_fields: dict[str, int]
     multi_frame: int
+    size: Size | None
+    filter: Filter | None
+    views: int
     seconds: float
     tokens: int
     codebook_size: int
     codes_used: int
     bits_per_pixel: float | None
     psnr: float | None
+    realism: float
     measured: int
-    failed: list[str]
-    picture: dict[str, Any] | None = None  # for a single file: size, grid and frame
+    picture: dict[str, Any] | None  # for a single file: size, grid and frame
+
+
+@dataclass
+class _Tally:
+    """What one rank has done."""
+
+    usage: CodebookUsage
+    counts: Counter[str] = field(default_factory=Counter)
+    stored: Counter[str] = field(default_factory=Counter)
+    labels: Counter[tuple[Label, str | None]] = field(default_factory=Counter)
+    psnr_sum: float = 0.0
+    last: TokenInfo | None = None
+
+    def add(self, encoded: Encoded, *, is_new: bool) -> None:
+        counts, info = self.counts, encoded.info
+        counts["encoded" if is_new else "unchanged"] += 1
+        counts["pixels"] += len(encoded.grids) * info.width * info.height
+        counts["multi_frame"] += info.source.frames > 1
+        if info.texts:
+            counts["captioned"] += bool(caption_in(info.texts))
+            self.stored.update(info.texts.keys())
+        self.labels[info.label, info.split] += 1
+        self.usage.add(encoded.grids)
+        self.last = info
 
 
 def encode_files(
     inputs: Inputs,
     output: PathLike | None = None,
     *,
-    model: ModelSpec | Tokenizer = DEFAULT_MODEL,
+    model: ModelSpec | Tokenizer | None = None,
     format: str | None = None,
     bare: bool = False,
     pack: bool = False,
-    shard_size: int = 1000,
-    size: int | None = None,
+    shard_size: int | None = None,
+    size: Size | None = None,
+    filter: Filter = "lanczos",
+    buckets: bool = False,
+    flip: bool = False,
+    crops: int = 1,
     background: str = "white",
     frame: int = 1,
     max_pixels: int = MAX_PIXELS,
+    image_field: str | None = None,
+    caption_field: str | None = None,
+    label_field: str | None = None,
+    store_json: bool = False,
     metrics: bool | None = None,
     force: bool = False,
     device: str = "auto",
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    workers: int | None = None,
+    distributed: bool = False,
+    on_progress: Progress = lambda done, total: None,
 ) -> EncodeResult:
-    """What `vqtok encode` does. `metrics` measures all images, none, or (None) a fixed sample."""
-    options = ReadOptions(size, background, frame, max_pixels)
+    """What `vqtok encode` does. `metrics` measures all images, none, or (None) a cheap sample.
+
+    With no `model`, an output that exists goes on with its own, and a new one gets `f8`.
+    """
+    options = ReadOptions(size, filter, background, frame, max_pixels, buckets, flip, crops)
     paths = input_paths(inputs)
-    target = encode_target(paths, output, format, bare=bare, pack=pack)
-    if shard_size < 1:
-        raise UsageError("--shard-size must be at least 1.")
-    total = count_images(paths, target.folder)
-    tokenizer = model if isinstance(model, Tokenizer) else load(model, device)
-
-    sample = {index * total // _METRICS_SAMPLE for index in range(_METRICS_SAMPLE)}
-    done = itertools.count(1)
-    encoding = Encoding(
-        tokenizer,
-        options,
-        measured=lambda number: number in sample if metrics is None else metrics,
-        # Ranks have equal shares, so one rank's progress stands for all.
-        advance=lambda: on_progress(min(total, next(done) * world_size()), total),
-    )
-    began = time.monotonic()
-    picture = None
-    with process_group(torch.device("cpu")):
+    target = encode_target(paths, output, format, options, shard_size, bare=bare, pack=pack)
+    # Only data sets carry captions. A lone photo's stay beside it.
+    fields = target.folder is not None
+    selection = Selection(image_field, caption_field, label_field, store_json, fields)
+    scan = Scan(paths, selection, target.folder)
+    with ExitStack() as stack:
+        team = stack.enter_context(joined(distributed))
         if target.folder:
-            _encode_into_folder(encoding, paths, target.folder, target, shard_size, force=force)
-            written: Path | None = target.folder
+            stack.enter_context(owning(target.folder, team))
+        tokenizer = _tokenizer_for(model, target.folder, device, force=force)
+        began = time.monotonic()
+        pipeline = Pipeline(scan, options, workers, on_progress, team)
+        store = _open_output(scan, target, tokenizer, options, force=force)
+        stack.push(lambda kind, *_: store.take_back() if kind is Refusal else None)
+        team.gather(None)  # every rank has judged the output as it was
+        quality = QualitySample(tokenizer, metrics, is_lone=not target.folder and len(paths) == 1)
+        tallies = team.each(lambda: _fill(store, pipeline, tokenizer, quality))
+        outcome = pipeline.outcome()
+        if not any(tally.last for tally in tallies):
+            if not outcome["failed"]:
+                raise scan.nothing_found(outcome["passed_over"])
+            if not target.folder and len(paths) == 1:
+                raise VqtokError(outcome["failed"][0])
+        labels = {pair for tally in tallies for pair in tally.labels}
+        classes = number_classes(scan.account.declared_classes, labels)
+        store.finish(team, classes)
+        counts = sum([*(tally.counts for tally in tallies), *team.gather(store.changes)], Counter())
+    usage, known = CodebookUsage(tokenizer.codebook_size), set(classes)
+    usage.counts += sum(tally.usage.counts for tally in tallies)
+    outcome.update({key: counts[key] for key in (*_COUNTS, *_CHANGES, "measured")})
+    lone = store.files[0] if isinstance(store, LooseOutput) and len(paths) == 1 else None
+    return EncodeResult(
+        output=target.folder or lone,
+        model=tokenizer.name,
+        images=counts["encoded"] + counts["unchanged"],
+        **outcome,
+        labelled=sum(
+            count
+            for tally in tallies
+            for (label, _), count in tally.labels.items()
+            if isinstance(label, int) or label in known
+        ),
+        classes=classes,
+        stored=dict(sum((tally.stored for tally in tallies), Counter())),
+        field_files=scan.account.field_files,
+        without_row=scan.account.without_row,
+        size=options.size,
+        filter=options.filter if options.size else None,
+        views=options.views,
+        seconds=time.monotonic() - began,
+        tokens=usage.tokens,
+        codebook_size=tokenizer.codebook_size,
+        codes_used=usage.codes_used,
+        bits_per_pixel=bits_per_pixel(usage.tokens, tokenizer.codebook_size, counts["pixels"]),
+        psnr=sum(t.psnr_sum for t in tallies) / counts["measured"] if counts["measured"] else None,
+        realism=tokenizer.realism,
+        picture=_describe(tallies[0].last) if lone and tallies[0].last else None,
+    )
+
+
+def _fill(
+    store: Output, pipeline: Pipeline, tokenizer: Tokenizer, quality: QualitySample
+) -> _Tally:
+    tally = _Tally(CodebookUsage(tokenizer.codebook_size))
+    describe = tokenizer.describer(pipeline.options)
+    results = pipeline.run(BatchEncoder(tokenizer), tokenizer.limits().pixels, store)
+    for (number, sample, _), reading, grids in results:
+        if reading.problem:
+            kept = store.keep(number, sample)
+            # A class keeps its number even if none of its pictures can be read.
+            tally.labels[kept.label if kept else sample.label, sample.split] += 0
+            continue
+        fields = {"texts": reading.texts, "label": reading.label, "split": sample.split}
+        if reading.picture and grids is not None:
+            encoded = Encoded(
+                grids, describe(reading.picture, sample.name, reading.digest, **fields)
+            )
+            quality.offer(reading.picture.pixels, grids[0])
         else:
-            written, picture = _encode_to_files(encoding, paths, target, force=force)
-        tallies = gather_objects(encoding.tally)
-    return _result(written, tokenizer, tallies, time.monotonic() - began, picture)
+            encoded = store.stored(sample.name, reading.digest).with_fields(sample.name, fields)
+        try:
+            store.put(number, sample, encoded)
+            tally.add(encoded, is_new=grids is not None)
+        except UnusableName as error:
+            pipeline.failed[number] = str(error)
+    store.flush()
+    tally.counts["measured"], tally.psnr_sum = quality.count, quality.total
+    return tally
 
 
-def _encode_to_files(
-    encoding: Encoding, paths: Sequence[Path], target: EncodeTarget, *, force: bool
-) -> tuple[Path | None, dict[str, Any] | None]:
-    # Only data sets carry captions: a lone photo's .json may be private, and it stays beside it.
-    sources = [
-        replace(source, text_paths=()) if isinstance(source, FileSource) else source
-        for source in find_images(paths)
-    ]
-    files = [
-        target.file or Path((s.path if s.shares_stem else stem_of(s.path)) + target.suffix)
-        for s in sources
-    ]
-    inputs = [*paths, encoding.tokenizer.path]
-    protected = [path for path in inputs if path and path.suffix.lower() in TOKEN_SUFFIXES]
-    for source, file in zip(sources, files, strict=True):
-        if isinstance(source, BrokenSource) and len(files) == 1:
-            raise VqtokError(source.problem)
-        check_output(file, force=force, inputs=protected)
-    wait_for_ranks()
-    picture = None
-    for item in encoding.run(list(enumerate(sources))[rank() :: world_size()], lambda *_: None):
-        assert item.tokens and item.tokens.info
-        item.tokens.save(files[item.number], bare=target.bare, force=force)
-        picture = _describe(item.tokens.info)
-    if len(files) > 1:
-        return None, None
-    if encoding.tally.failed:
-        raise VqtokError(encoding.tally.failed[0])
-    return files[0], picture
+def _tokenizer_for(
+    model: ModelSpec | Tokenizer | None, folder: Path | None, device: str, *, force: bool
+) -> Tokenizer:
+    """An output that is being resumed decides which version a name means."""
+    if isinstance(model, Tokenizer):
+        return model
+    if not (folder and (wanted := recorded_model(folder))):
+        return load(model or DEFAULT_MODEL, device)
+    # Token files that merely lie in the folder settle the version, but not the model.
+    model = model or (None if read_collection(folder) else DEFAULT_MODEL)
+    paths = model_of(folder, wanted, [model] if model else [], folder)
+    if not force:  # of a run's decoders, the one that it began with
+        paths.sort(key=lambda path: name_of(read_model_info(path)) != wanted)
+    return load(paths[0], device)
 
 
-def _encode_into_folder(
-    encoding: Encoding,
-    paths: Sequence[Path],
-    folder: Path,
-    target: EncodeTarget,
-    shard_size: int,
-    *,
-    force: bool,
-) -> None:
-    tokenizer = encoding.tokenizer
-    places = b"\0".join(sorted(os.fsencode(path.resolve()) for path in _roots(paths)))
+def _open_output(
+    scan: Scan, target: EncodeTarget, tokenizer: Tokenizer, options: ReadOptions, *, force: bool
+) -> Output:
+    if target.folder is None:
+        inputs = [*scan.paths, tokenizer.path]
+        protected = [path for path in inputs if path and path.suffix.lower() in TOKEN_SUFFIXES]
+        samples = list(scan)
+        if len(samples) == 1 and samples[0].problem:
+            raise VqtokError(samples[0].problem)
+        return LooseOutput(
+            samples, target.file, target.suffix, protected, bare=target.bare, force=force
+        )
+    info, folder = tokenizer.info, target.folder
     wanted = Collection(
         layout=target.layout,
-        model=name_of(tokenizer.info),
+        model=name_of(info),
         stride=tokenizer.stride,
         codebook_size=tokenizer.codebook_size,
-        preprocessing=Preprocessing.of(encoding.options),
-        inputs="" if target.layout == "pack" else hashlib.sha256(places).hexdigest(),
+        preprocessing=Preprocessing.of(options),
+        inputs=_hash_of_places(scan.paths),
     )
-    output: FolderOutput | PackOutput
-    if target.layout == "pack":
-        sources = find_images(paths, folder)
-        output = PackOutput(folder, wanted, tokenizer, sources, shard_size, force=force)
-    else:
-        output = FolderOutput(folder, wanted, encoding.options.max_pixels, force=force)
-    is_new = not folder.exists()
-    wait_for_ranks()  # every rank has judged the folder as it was
-    if rank() == 0:
-        output.begin()
-    wait_for_ranks()
-    parts = gather_objects(output.fill(encoding, enumerate(find_images(paths, folder))))
-    succeeded = any(gather_objects(encoding.tally.encoded))
-    if rank() == 0:
-        output.finish(parts)
-        if is_new and not succeeded:
-            shutil.rmtree(folder)
+    found = read_collection(folder)
+    if target.layout != "pack":
+        return FolderOutput(folder, wanted, found, force=force)
+    model_bytes = None if is_bundled(info) else tokenizer.to_bytes
+    store = PackOutput(folder, wanted, found, target.shard_size, model_bytes, force=force)
+    if found and not force and _has_other_decoder(folder, found, info):
+        raise VqtokError(
+            f"{folder}: has another decoder than {info.name}'s, for the same tokens. "
+            "Leave -m out to keep it, or pass --force to replace it."
+        )
+    store.check_inputs(scan.again())
+    return store
 
 
-def _roots(paths: Sequence[Path]) -> set[Path]:
+def _has_other_decoder(pack: Path, index: Collection, info: ModelInfo) -> bool:
+    if (pack / MODEL_FILE).exists():
+        return read_model_info(pack / MODEL_FILE).weights_sha256 != info.weights_sha256
+    return index.model != name_of(info)
+
+
+def _hash_of_places(paths: Sequence[Path]) -> str:
     """Files count as their folder, so that photos/*.jpg stays the same input as it grows."""
-    return {path if is_container(path) else path.parent for path in paths}
+    places = set()
+    for path in paths:
+        try:
+            places.add(path if is_container(path) else path.parent)
+        except VqtokError:  # it is named when it is read
+            places.add(path)
+    return hashlib.sha256(
+        b"\0".join(sorted({os.fsencode(p.resolve()) for p in places}))
+    ).hexdigest()
 
 
 def _describe(info: TokenInfo) -> dict[str, Any]:
@@ -192,35 +315,3 @@ def _describe(info: TokenInfo) -> dict[str, Any]:
         "frame": info.preprocessing.frame,
         "frames": info.source.frames,
     }
-
-
-def _result(
-    output: Path | None,
-    tokenizer: Tokenizer,
-    tallies: list[Tally],
-    seconds: float,
-    picture: dict[str, Any] | None,
-) -> EncodeResult:
-    def total(name: str) -> Any:
-        return sum(getattr(tally, name) for tally in tallies)
-
-    usage = CodebookUsage(tokenizer.codebook_size)
-    usage.counts += sum(tally.usage.counts for tally in tallies)
-    failed = sorted(pair for tally in tallies for pair in tally.failed.items())
-    return EncodeResult(
-        output=output,
-        model=tokenizer.name,
-        images=total("encoded") + total("unchanged"),
-        encoded=total("encoded"),
-        unchanged=total("unchanged"),
-        multi_frame=total("multi_frame"),
-        seconds=seconds,
-        tokens=usage.tokens,
-        codebook_size=tokenizer.codebook_size,
-        codes_used=usage.codes_used,
-        bits_per_pixel=bits_per_pixel(usage.tokens, tokenizer.codebook_size, total("pixels")),
-        psnr=total("psnr_sum") / total("measured") if total("measured") else None,
-        measured=total("measured"),
-        failed=[message for _, message in failed],
-        picture=picture,
-    )

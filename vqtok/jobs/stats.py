@@ -1,70 +1,27 @@
 """Measuring models on images, or reading the figures of tokens, a model or a run."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from vqtok.distributed import joined
 from vqtok.errors import UsageError, VqtokError
-from vqtok.images.read import Picture, ReadOptions
-from vqtok.jobs.subject import Subject, subject_of
+from vqtok.images.options import Filter, ReadOptions, Size
+from vqtok.jobs.pipeline import Pipeline, Progress
+from vqtok.jobs.subject import subject_of
 from vqtok.limits import MAX_PIXELS
-from vqtok.models.catalog import (
-    DEFAULT_MODEL,
-    MODEL_FILE,
-    ModelSpec,
-    TokenModels,
-    find_model,
-    name_of,
-)
-from vqtok.models.file import ModelInfo, read_model, read_model_info
-from vqtok.prefetch import prefetch
-from vqtok.sources.sample import ImageSource
-from vqtok.sources.scan import Inputs, count_images, find_images, input_paths
+from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, name_of
+from vqtok.models.file import check_realism, read_model, read_model_info
+from vqtok.sources.inputs import Inputs, PathLike, input_names, input_paths
+from vqtok.sources.sample import Selection
+from vqtok.sources.scan import Scan
 from vqtok.stats.log import LOG_FILE, read_log
-from vqtok.stats.summary import Statistics, grid_row, measure_image
-from vqtok.tokens.file import ModelName, check_values
-from vqtok.tokens.stored import find_tokens
-
-_ALWAYS_PRESENT = (
-    *("images", "tokens", "codebook_size", "codes_used", "utilization", "perplexity"),
-    *("bits_per_pixel", "mse", "psnr", "ssim", "ms_ssim"),
-)
-
-
-@dataclass
-class Measurement:
-    subject: Subject
-    inputs: list[Path]
-    options: ReadOptions
-    measured: list[Statistics] = field(default_factory=list)  # one for each model
-    recorded: list[ModelInfo] = field(default_factory=list)  # with their validation figures
-    log: list[dict[str, float]] = field(default_factory=list)
-    multi_frame: int = 0
-    failed: list[str] = field(default_factory=list)
-
-    def by_model(self) -> list[dict[str, Any]]:
-        measured = [(s.model, s.stride, s.figures()) for s in self.measured]
-        names = _told_apart([name_of(info) for info in self.recorded])
-        recorded = [
-            (name, info.config.stride, info.validation)
-            for name, info in zip(names, self.recorded, strict=True)
-        ]
-        return [
-            {"model": model.name, "fingerprint": model.fingerprint, "stride": stride}
-            | dict.fromkeys(_ALWAYS_PRESENT)
-            | figures
-            for model, stride, figures in (*measured, *recorded)
-        ]
-
-    def figures(self) -> dict[str, Any]:
-        """What `stats --json` prints. Several models are never pooled: see `models`."""
-        models = self.by_model()
-        headline = models[0] if len(models) == 1 else dict.fromkeys(_ALWAYS_PRESENT)
-        extras = {"models": models, "multi_frame": self.multi_frame, "failed": self.failed}
-        return {"subject": self.subject, **headline, **extras} | (
-            {"log": self.log} if self.log else {}
-        )
+from vqtok.stats.measurement import Measurement, told_apart
+from vqtok.stats.summary import Statistics
+from vqtok.stats.usage import CodebookUsage
+from vqtok.tokens.collection import MODEL_FILE
+from vqtok.tokens.file import check_values
+from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens
 
 
 def measure(
@@ -72,109 +29,113 @@ def measure(
     *,
     models: ModelSpec | Sequence[ModelSpec] = (),
     kind: Literal["images", "tokens"] | None = None,
+    realism: float | None = None,
+    lpips: bool = False,
+    save: PathLike | None = None,
+    against: PathLike | None = None,
     shape: tuple[int, int] | None = None,
-    size: int | None = None,
+    offset: int = 0,
+    size: Size | None = None,
+    filter: Filter = "lanczos",
+    buckets: bool = False,
     background: str = "white",
     frame: int = 1,
     max_pixels: int = MAX_PIXELS,
+    image_field: str | None = None,
+    force: bool = False,
     device: str = "auto",
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    workers: int | None = None,
+    distributed: bool = False,
+    on_progress: Progress = lambda done, total: None,
+    on_notice: Callable[[str], None] = lambda message: None,
 ) -> Measurement:
     """What `vqtok stats` does. With no inputs, the models' recorded validation figures."""
+    check_realism(realism)
+    options = ReadOptions(size, filter, background, frame, max_pixels, buckets)
     paths = input_paths(inputs)
     named = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
-    subject = (kind or ("tokens" if shape else None) if paths else None) or subject_of(paths)
-    result = Measurement(subject, paths, ReadOptions(size, background, frame, max_pixels))
-    if subject != "images" and result.options != ReadOptions(max_pixels=max_pixels):
-        raise UsageError("--size, --background and --frame apply to images only. Leave them out.")
-    if subject == "tokens":
-        _count_tokens(result, TokenModels(named), shape)
-    elif subject == "run":
-        result.log = read_log(paths[0] / LOG_FILE)
-        if (paths[0] / MODEL_FILE).exists():
-            result.recorded = [read_model(paths[0] / MODEL_FILE).info]
+    said = kind or ("tokens" if shape or offset else "images" if against else None)
+    result = Measurement(said if said and paths else subject_of(paths), paths, options)
+    for_images = lpips or save or against or image_field or realism is not None
+    if result.subject != "images" and (for_images or options != ReadOptions(max_pixels=max_pixels)):
+        raise UsageError(
+            f"{paths[0] if paths else 'stats'}: has no images, which options such as --size, "
+            "--realism and --lpips are for. Give images, or leave those out."
+        )
+    if against and (save or (realism is not None and not named)):
+        raise UsageError("--against scores pictures as they are. Leave --save and --realism out.")
+    if result.subject == "tokens":
+        _count_tokens(result, TokenModels(named), GridOptions(shape, offset, max_pixels))
+    elif result.subject == "run":
+        for path, name in zip(paths, input_names(paths), strict=True):
+            result.logs[name] = read_log(path / LOG_FILE)
+            if (path / MODEL_FILE).exists():
+                result.recorded.append(read_model(path / MODEL_FILE).info)
     else:
-        files = list(dict.fromkeys(find_model(spec) for spec in named or [DEFAULT_MODEL]))
-        if subject == "model":
+        specs = named or ([] if against else [DEFAULT_MODEL])
+        files = list(dict.fromkeys(map(find_model, specs)))
+        if result.subject == "model":
             result.recorded = [read_model(file).info for file in files]
         else:
-            _measure_images(result, files, device, on_progress)
+            from vqtok.jobs.scoring import Scoring, score_images  # the other subjects need no torch
+
+            scoring = Scoring(files, realism, lpips, against, save, force, device, on_notice)
+            result.scan = Scan(paths, Selection(image_field, fields=False), scoring.folder)
+            with joined(distributed) as team:
+                score_images(
+                    result, Pipeline(result.scan, options, workers, on_progress, team), scoring
+                )
     if result.failed and not any(statistics.rows for statistics in result.measured):
         others = len(result.failed) - 1
         raise VqtokError(result.failed[0] + bool(others) * f" The other {others:,} failed too.")
-    names = _told_apart([statistics.model for statistics in result.measured])
-    for name, statistics in zip(names, result.measured, strict=True):
-        statistics.model = name
+    names = told_apart([statistics.model for statistics in result.measured])
+    for label, statistics in zip(names, result.measured, strict=True):
+        statistics.model = label
     return result
 
 
-def _told_apart(models: list[ModelName]) -> list[ModelName]:
-    """Runs in different folders often share a name; theirs get the fingerprint as well."""
-    names = [model.name for model in models]
-    return [
-        ModelName(name=str(model), fingerprint=model.fingerprint)
-        if names.count(model.name) > 1
-        else model
-        for model in models
-    ]
-
-
-def _measure_images(
-    result: Measurement, files: list[Path], device: str, on_progress: Callable[[int, int], None]
-) -> None:
-    from vqtok.tokenizer import load  # the other subjects need no torch
-
-    def read(source: ImageSource) -> tuple[str, Picture] | str:
-        try:
-            return source.name, source.picture(result.options)
-        except VqtokError as error:
-            return str(error)
-
-    total = count_images(result.inputs)
-    tokenizers = [load(file, device) for file in files]
-    result.measured = [Statistics(tokenizer.info, tokenizer.path) for tokenizer in tokenizers]
-    items = prefetch(
-        read, find_images(result.inputs), lambda r: 0 if isinstance(r, str) else r[1].pixels.nbytes
-    )
-    for done, item in enumerate(items, 1):
-        if isinstance(item, str):
-            result.failed.append(item)
-            continue
-        name, picture = item
-        result.multi_frame += picture.frames > 1
-        for tokenizer, statistics in zip(tokenizers, result.measured, strict=True):
-            grid, decoded = tokenizer.round_trip(picture.pixels)
-            statistics.add(measure_image(name, picture.pixels, grid, decoded), grid)
-        on_progress(done, total)
-
-
-def _count_tokens(result: Measurement, models: TokenModels, shape: tuple[int, int] | None) -> None:
-    groups: dict[str, Statistics] = {}
-    for stored in find_tokens(result.inputs, shape, result.options.max_pixels):
+def _count_tokens(result: Measurement, models: TokenModels, options: GridOptions) -> None:
+    groups: dict[object, Statistics] = {}
+    passed_over: Counter[str] = Counter()
+    failed: dict[str, None] = {}
+    for stored in find_tokens(result.inputs, options, passed_over):
         if isinstance(stored, VqtokError):
-            result.failed.append(str(stored))
+            failed[str(stored)] = None
             continue
-        info = stored.info
-        try:
-            path = models.path_for(stored)
-        except VqtokError:
-            if not info or models.named:
-                raise
-            path = None  # tokens that describe themselves can be counted without their model
-        model = info or read_model_info(models.path_for(stored))
-        key = model.fingerprint if isinstance(model, ModelInfo) else model.model.fingerprint
+        key = stored.origin.model.fingerprint if stored.origin else None
         if key not in groups:
-            groups[key] = Statistics(model, path)
+            statistics = _statistics_for(stored, models)
+            groups[key] = groups.setdefault(statistics.model.fingerprint, statistics)
         statistics = groups[key]
+        assert statistics.usage and statistics.stride
         try:
-            check_values(stored.label, stored.grids, len(statistics.usage.counts))
+            check_values(stored.place, stored.grids, len(statistics.usage.counts), options.offset)
         except VqtokError as error:
-            result.failed.append(str(error))
+            failed[str(error)] = None
             continue
-        height, width = (side * statistics.stride for side in stored.grids.shape[-2:])
-        if info:
-            width, height = info.width, info.height
-        for number, tokens in enumerate(stored.samples()):
+        size = stored.size(statistics.stride)
+        if stored.origin:
+            statistics.preprocessing.add(stored.origin.preprocessing)
+            statistics.add(stored.name, size, stored.batch)
+            continue
+        for number, grid in enumerate(stored.batch):
             name = stored.name if stored.grids.ndim == 2 else f"{stored.name}/{number:06}"
-            statistics.add(grid_row(name, width, height, tokens.grid), tokens.grid)
-    result.measured = list(groups.values())
+            statistics.add(name, size, grid[None].astype("i8") - options.offset)
+    result.measured = [statistics for key, statistics in groups.items() if key]
+    result.failed, result.passed_over = list(failed), dict(passed_over)
+
+
+def _statistics_for(stored: StoredTokens, models: TokenModels) -> Statistics:
+    try:
+        path = models.path_for(stored)
+    except VqtokError:
+        if not stored.origin or models.named:
+            raise
+        path = None  # tokens that describe themselves can be counted without their model
+    if origin := stored.origin:
+        return Statistics(
+            origin.model, origin.stride, CodebookUsage(origin.codebook_size), path=path
+        )
+    info = read_model_info(models.path_for(stored))
+    usage = CodebookUsage(info.config.codebook_size)
+    return Statistics(name_of(info), info.config.stride, usage, path=path)

@@ -1,22 +1,27 @@
 """Telling what `stats` was given: images, tokens or a training run. Never by a guess."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.files.npy import open_array
-from vqtok.sources.scan import find_images
+from vqtok.files.npy import locate_array
+from vqtok.sources.array import is_meant_as_pictures
+from vqtok.sources.inputs import walk
+from vqtok.sources.kinds import CONTAINER_SUFFIXES
+from vqtok.sources.names import PICTURE_SUFFIXES
+from vqtok.sources.sample import suffix_of
 from vqtok.stats.log import LOG_FILE
-
-Subject = Literal["images", "tokens", "run", "model"]
+from vqtok.stats.measurement import Subject
+from vqtok.tokens.collection import PACK_INDEX
+from vqtok.tokens.file import TOKEN_SUFFIXES
 
 
 def subject_of(paths: Sequence[Path]) -> Subject:
     subjects = {_subject(path): path for path in paths}
-    if len(subjects) > 1 or ("run" in subjects and len(paths) > 1):
+    if len(subjects) > 1:
         listed = " and ".join(f"{path} ({subject})" for subject, path in subjects.items())
         raise UsageError(f"{listed}: cannot be pooled with the other inputs. Run stats on each.")
     return next(iter(subjects), "model")
@@ -30,28 +35,35 @@ def _subject(path: Path) -> Subject:
         return "tokens" if suffix == ".safetensors" else "images"
     if (path / LOG_FILE).exists():
         return "run"
-    arrays: dict[str, None] = {}
-    for source in find_images([path]):
-        if not source.path.lower().endswith(".npy"):
-            return "images"  # token files beside their images leave it a folder of images
-        arrays[source.path] = None
+    if (path / PACK_INDEX).exists():
+        return "tokens"
+    arrays, has_tokens = [], False
+    for folder in walk(path):
+        for file in folder.files:
+            if suffix_of(file) in PICTURE_SUFFIXES or file.lower().endswith(CONTAINER_SUFFIXES):
+                return "images"  # token files beside their images leave it a folder of images
+            has_tokens |= suffix_of(file) in TOKEN_SUFFIXES
+            if suffix_of(file) == ".npy":
+                arrays.append(os.path.join(folder.path, file))
     for array in arrays:
         try:
-            if _array_subject(Path(array)) == "images":
+            if is_meant_as_pictures(locate_array(array)) and _array_subject(array) == "images":
                 return "images"
         except UsageError:
             raise
         except VqtokError:
             continue  # it is named when the folder is read
-    return "tokens"
+    return "tokens" if has_tokens else "images"
 
 
-def _array_subject(path: Path) -> Subject:
-    array = open_array(path)
-    has_channels = array.ndim == 3 and array.shape[2] in (1, 3, 4)
-    if array.ndim >= 4 or (has_channels and (array.dtype == np.uint8 or array.dtype.kind == "f")):
+def _array_subject(path: str | Path) -> Subject:
+    array = locate_array(path)
+    has_channels = len(array.shape) == 3 and array.shape[2] in (1, 3, 4)
+    if (has_channels or len(array.shape) > 3) and (
+        array.dtype == np.uint8 or array.dtype.kind == "f"
+    ):
         return "images"
-    if has_channels or (array.dtype == np.uint8 and array.ndim > 1):
+    if has_channels or (array.dtype == np.uint8 and len(array.shape) > 1):
         raise UsageError(
             f"{path}: a {array.dtype} array of shape {array.shape} could be images or tokens. "
             "Say which: --as images or --as tokens."

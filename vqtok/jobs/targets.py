@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.images.read import IMAGE_SUFFIXES
+from vqtok.files.lock import settled
+from vqtok.images.opening import IMAGE_SUFFIXES
+from vqtok.images.options import ReadOptions
 from vqtok.images.write import check_picture_format
-from vqtok.sources.scan import PathLike, is_container
+from vqtok.sources.inputs import PathLike
+from vqtok.sources.kinds import is_container
 from vqtok.tokens.collection import Layout
 from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix
+
+_SHARD_SIZE = 1000
 
 
 class EncodeTarget(NamedTuple):
@@ -21,13 +26,25 @@ class EncodeTarget(NamedTuple):
     suffix: str
     bare: bool
     layout: Layout
+    shard_size: int
 
 
 def encode_target(
-    paths: Sequence[Path], output: PathLike | None, format: str | None, *, bare: bool, pack: bool
+    paths: Sequence[Path],
+    output: PathLike | None,
+    format: str | None,
+    options: ReadOptions,
+    shard_size: int | None,
+    *,
+    bare: bool,
+    pack: bool,
 ) -> EncodeTarget:
     if pack and (bare or format):
         raise UsageError("--pack has a format of its own. Leave out --bare and --format.")
+    if not pack and (shard_size is not None or options.views > 1):
+        raise UsageError("--shard-size, --flip and --crops are for packs. Add --pack.")
+    if shard_size is not None and shard_size < 1:
+        raise UsageError("--shard-size must be at least 1.")
     needs_folder = pack or any(map(is_container, paths))
     if output is None and needs_folder:
         raise UsageError(f"{paths[0]}: its tokens need a folder. Name one, as in -o tokens/.")
@@ -35,13 +52,27 @@ def encode_target(
     suffix = _chosen_suffix(file, format, "npy")
     check_token_suffix(file or Path(f"--format {suffix}"))
     layout = "pack" if pack else "bare " * bare + suffix[1:]
-    return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout))
+    return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout), shard_size or _SHARD_SIZE)
+
+
+class DecodeTarget(NamedTuple):
+    """With neither a file nor a folder, pictures go beside their tokens."""
+
+    file: Path | None
+    folder: Path | None
+    suffix: str
 
 
 def decode_target(
-    paths: Sequence[Path], output: PathLike | None, format: str | None, *, batch: bool
-) -> tuple[Path | None, Path | None, str]:
-    """(file, folder, suffix). `batch` says that an input holds several grids."""
+    paths: Sequence[Path], output: PathLike | None, format: str | None, *, batch: bool, sheet: bool
+) -> DecodeTarget:
+    """`batch` says that an input holds several grids."""
+    if sheet:
+        if output is None and (len(paths) > 1 or paths[0].is_dir()):
+            raise UsageError(f"{paths[0]}: the sheet needs a name. Give one, as in -o sheet.png.")
+        picture = settled(output or paths[0].with_suffix(f".decoded.{format or 'png'}"))
+        check_picture_format(picture)
+        return DecodeTarget(picture, None, _chosen_suffix(picture, format, "png"))
     folders = [path for path in paths if path.is_dir()]
     if output is None and folders:
         raise UsageError(f"{folders[0]}: its pictures need a folder. Name one, as in -o out/.")
@@ -50,7 +81,7 @@ def decode_target(
     suffix = _chosen_suffix(file, format, "png")
     if file is None or suffix:  # a name with no extension may yet turn out to be a batch's folder
         check_picture_format(file or Path(f"--format {suffix}"))
-    return file, folder, suffix
+    return DecodeTarget(file, folder, suffix)
 
 
 def _split_output(
@@ -59,7 +90,7 @@ def _split_output(
     """(file, folder). One result goes to a file, unless -o is a folder or ends in a slash."""
     if output is None:
         return None, None
-    path = Path(output)
+    path = settled(output)
     if os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(path):
         is_folder = True
     elif many and path.suffix.lower() in file_suffixes:

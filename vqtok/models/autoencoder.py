@@ -5,49 +5,69 @@ import torch
 from torch import Tensor, nn
 
 from vqtok.models.config import ModelConfig
+from vqtok.nn.blocks import initialise
 from vqtok.nn.codebook import CodebookUpdate
-from vqtok.nn.networks import Decoder, Encoder
-from vqtok.nn.quantizers import Cosine, FiniteScalarQuantizer, Quantized, Quantizer, VectorQuantizer
+from vqtok.nn.networks import Decoder, Encoder, Stage
+from vqtok.nn.quantizers import Cosine, Quantized, Quantizer, SimVQ, VectorQuantizer
+from vqtok.nn.scalar import FiniteScalarQuantizer
 
 
 class Autoencoder(nn.Module):
-    """Without a `quantizer` made for training, it gets one whose codebook stays as loaded."""
+    """Without a `quantizer` made for training, it gets one whose codebook stays as loaded.
 
-    def __init__(self, config: ModelConfig, quantizer: Quantizer | None = None) -> None:
+    Without a `generator` to draw them from, its weights are left to be loaded.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        quantizer: Quantizer | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
         super().__init__()
         self.config = config
         stride, dim = config.stride, config.latent_dim
-        self.encoder = Encoder(stride, config.encoder_widths, config.encoder_blocks, dim)
-        self.decoder = Decoder(stride, config.decoder_widths, config.decoder_blocks, dim)
+        self.encoder = Encoder(stride, [Stage(*s) for s in config.stages("encoder")], dim)
+        stages = [Stage(*s) for s in config.stages("decoder")]
+        self.decoder = Decoder(stride, stages, dim, config.has_dial)
         self.quantizer = quantizer or fixed_quantizer(config)
+        if generator:
+            initialise(self, generator)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Quantized]:
+    def forward(self, pixels: Tensor, realism: float = 0.0) -> tuple[Tensor, Quantized]:
         """(N, 3, H, W) in −1..1, with H and W multiples of the stride -> its reconstruction."""
         quantized = self.quantizer(self.encoder(pixels))
-        return self.decoder(quantized.codes), quantized
+        return self.decoder(quantized.codes, realism), quantized
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """What a model file holds: the parameters, without any training state."""
+        tensors: dict[str, Tensor] = dict(self.named_parameters())
+        if isinstance(self.quantizer, SimVQ):  # once trained, it is a codebook like any other
+            del tensors["quantizer.basis"]
+            tensors["quantizer.codebook"] = self.quantizer.codes()
+        return tensors
 
     def weights(self) -> dict[str, np.ndarray]:
-        """What a model file holds: the parameters, without any training state."""
         return {
             name: parameter.detach().cpu().contiguous().numpy().copy()
-            for name, parameter in self.named_parameters()
+            for name, parameter in self.stored_tensors().items()
         }
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, np.ndarray]) -> None:
         """Raises ValueError unless `weights` has exactly this network's names and shapes."""
-        parameters = dict(self.named_parameters())
+        parameters = {n: p for n, p in self.named_parameters() if n != "quantizer.basis"}
         expected = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         if expected != {name: values.shape for name, values in weights.items()}:
             raise ValueError("its weights do not fit its config")
         for name, parameter in parameters.items():
-            parameter.copy_(torch.tensor(weights[name]))
+            parameter.copy_(torch.tensor(weights[name], device="cpu"))
         if isinstance(self.quantizer, VectorQuantizer):
             self.quantizer.started.fill_(True)
 
     def continue_from(self, base: "Autoencoder") -> None:
-        """Compute what `base` does. Its decoder may have fewer blocks."""
+        """Compute what `base` does. Its decoder may have fewer blocks, and no dial."""
         self.decoder.copy_from(base.decoder)
         kept = {name: v for name, v in base.weights().items() if not name.startswith("decoder.")}
         self.load_weights(self.weights() | kept)
@@ -69,4 +89,6 @@ def to_unit_range(pixels: Tensor) -> Tensor:
 
 def to_levels(pixels: Tensor) -> Tensor:
     """(N, 3, H, W) in about −1..1 -> (N, H, W, 3) uint8."""
-    return (pixels + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+    return (
+        (pixels.float() + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+    )

@@ -2,113 +2,164 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError, reading
 from vqtok.models.file import ModelInfo, read_model_info
-from vqtok.tokens.file import ModelName
+from vqtok.tokens.collection import MODEL_FILE, read_collection
+from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
+from vqtok.tokens.folder import described_files
+from vqtok.tokens.info import ModelName
 from vqtok.tokens.stored import StoredTokens
 
 DEFAULT_MODEL = "f8"
-MODEL_FILE = "model.safetensors"
 
 ModelSpec = str | os.PathLike[str]
 
 
-def bundled_paths() -> dict[str, Path]:
-    """By full name, in order of stride and then version."""
+@cache
+def bundled() -> dict[Path, ModelInfo]:
+    """In order of stride and then version."""
     package = Path(__file__).parent.parent
     # A wheel carries the models inside the package; a checkout has them beside it.
     folder = package / "bundled" if (package / "bundled").is_dir() else package.parent / "models"
-    paths = {path.stem: path for path in folder.glob("f*-v*.safetensors")}
-    order = sorted(paths, key=lambda name: [int(part) for part in name[1:].split("-v")])
-    return {name: paths[name] for name in order}
+    paths = sorted(
+        folder.glob("f*-v*.safetensors"),
+        key=lambda path: [int(part) for part in path.stem[1:].split("-v")],
+    )
+    return {path: read_model_info(path) for path in paths}
 
 
 def bundled_models() -> list[ModelInfo]:
     """The models that come with vqtok."""
-    return [read_model_info(path) for path in bundled_paths().values()]
+    return list(bundled().values())
 
 
-def model_choices() -> str:
-    families = dict.fromkeys(name.partition("-")[0] for name in bundled_paths())
-    return f"{', '.join(families)}, a model file or a run folder"
+def is_bundled(info: ModelInfo) -> bool:
+    return any(
+        (info.name, info.weights_sha256) == (model.name, model.weights_sha256)
+        for model in bundled_models()
+    )
 
 
 def name_of(info: ModelInfo) -> ModelName:
-    return ModelName(name=info.name, fingerprint=info.fingerprint)
+    weights = None if is_bundled(info) else info.weights_sha256[:16]
+    return ModelName(name=info.name, fingerprint=info.fingerprint, weights=weights)
 
 
 def find_model(spec: ModelSpec) -> Path:
-    """A bundled name (`f8` is the newest `f8-v…`), a model file, or a folder that holds one."""
+    """The model with which `spec` starts something new: for `f8`, the newest `f8-v…`."""
     return _candidates(spec)[0]
 
 
+def model_of(
+    place: object, wanted: ModelName, named: Sequence[ModelSpec] = (), pack: Path | None = None
+) -> list[Path]:
+    """The models that can decode tokens, newest first. A named one is never swapped for another."""
+    if named:
+        paths = [path for spec in named for path in _candidates(spec)]
+        if matches := [p for p in paths if read_model_info(p).fingerprint == wanted.fingerprint]:
+            return matches
+        raise wrong_model(place, wanted, name_of(read_model_info(paths[0])))
+    copy = pack / MODEL_FILE if pack else None
+    if copy and copy.exists() and read_model_info(copy).fingerprint == wanted.fingerprint:
+        return [copy]
+    for path, info in bundled().items():
+        if info.fingerprint == wanted.fingerprint:
+            if name_of(info) == wanted:
+                return [path]
+            raise VqtokError(
+                f"{place}: was made with {wanted.name}, which has the tokens of {info.name} but "
+                f"its own decoder. Pass -m {wanted.name} (its run folder or file) for that one, "
+                f"or -m {info.name} for the stock one."
+            )
+    raise VqtokError(
+        f"{place}: was made with the model {wanted}, which is not bundled. "
+        "Name its file or run folder with -m."
+    )
+
+
+def recorded_model(path: Path) -> ModelName | None:
+    """The model of a pack, token folder or token file. None if `path` is none of those."""
+    if path.is_dir():
+        if collection := read_collection(path):
+            return collection.model
+        models = {info.model.fingerprint: info.model for _, info in described_files(path)}
+        return models.popitem()[1] if len(models) == 1 else None
+    if path.suffix.lower() in TOKEN_SUFFIXES:
+        with suppress(VqtokError):
+            info = read_token_file(path, None)[1] or read_sidecar(path)
+            return info.model if info else None
+    return None
+
+
 class TokenModels:
-    """Finds the model of stored tokens. A named model is used or refused, never swapped."""
+    """Finds the model of stored tokens, once for each."""
 
     def __init__(self, named: Sequence[ModelSpec]) -> None:
         self.named = named
-        self._found: dict[tuple[str | None, Path | None], Path] = {}
+        self._found: dict[tuple[ModelName | None, Path | None], Path] = {}
 
     def path_for(self, stored: StoredTokens) -> Path:
-        # A bare grid always needs its model named; its sidecar only rules out a wrong one.
-        info, pack, label = stored.origin if self.named else stored.info, stored.pack, stored.label
-        key = (info.model.fingerprint if info else None, pack)
+        wanted = stored.origin.model if stored.origin else None
+        key = (wanted, stored.pack)
         if key not in self._found:
-            self._found[key] = self._search(info.model, pack, label) if info else self._bare(label)
+            self._found[key] = (
+                model_of(stored.place, wanted, self.named, stored.pack)[0]
+                if wanted
+                else self._for_bare(stored.place)
+            )
         return self._found[key]
 
-    def _bare(self, label: object) -> Path:
+    def _for_bare(self, place: object) -> Path:
+        problem = f"{place}: a bare grid does not name its model, and a wrong one gives garbage."
         if len(self.named) != 1:
             raise UsageError(
-                f"{label}: a bare grid does not name its model, and the wrong one would give "
-                f"garbage. Pass one -m: {model_choices()}."
+                f"{problem} Pass one -m: a full name such as {find_model(DEFAULT_MODEL).stem}, "
+                "the pack that it was modelled on, or a model file."
+            )
+        versions = {read_model_info(p).fingerprint: p for p in _candidates(self.named[0])[::-1]}
+        if len(versions) > 1:
+            names = [path.stem if path in bundled() else str(path) for path in versions.values()]
+            raise UsageError(
+                f"{problem} {self.named[0]} has several versions, so pass -m "
+                f"{' or -m '.join(names)} (the newest), or the pack that it was modelled on."
             )
         return find_model(self.named[0])
 
-    def _search(self, wanted: ModelName, pack: Path | None, label: object) -> Path:
-        paths = [path for spec in self.named for path in _candidates(spec)]
-        if not self.named:
-            copies = [pack / MODEL_FILE] if pack and (pack / MODEL_FILE).exists() else []
-            paths = [*copies, *bundled_paths().values()]
-        for path in paths:
-            if read_model_info(path).fingerprint == wanted.fingerprint:
-                return path
-        if self.named:
-            raise wrong_model(label, wanted, name_of(read_model_info(paths[0])))
-        raise VqtokError(
-            f"{label}: was made with the model {wanted}, which is not bundled. "
-            "Name its file or run folder with -m."
-        )
 
-
-def wrong_model(name: object, wanted: ModelName, given: ModelName) -> VqtokError:
+def wrong_model(place: object, wanted: ModelName, given: ModelName) -> VqtokError:
     return VqtokError(
-        f"{name}: was made with the model {wanted}, not {given}. Name that one with -m."
+        f"{place}: was made with the model {wanted}, not {given}. Name that one with -m."
     )
 
 
 def _candidates(spec: ModelSpec) -> list[Path]:
-    """The model that `spec` means, then the earlier ones that a run folder has kept."""
+    """Every model that `spec` has meant, newest first."""
     path = Path(spec)
-    bundled = [p for name, p in bundled_paths().items() if spec in (name, name.partition("-")[0])]
+    versions = [p for p in bundled() if spec in (p.stem, p.stem.partition("-")[0])][::-1]
     with reading(path):
-        if bundled and (path / MODEL_FILE).exists():
+        is_run = (path / MODEL_FILE).exists()
+        if versions and is_run and not read_collection(path):
             raise VqtokError(
                 f"{spec}: is both a bundled model and a folder here. Write ./{spec} for the "
-                f"folder, or {bundled[-1]} for the bundled one."
+                f"folder, or {versions[0]} for the bundled one."
             )
-        if bundled:
-            return bundled[-1:]
-        if path.is_file():
+        if versions:
+            return versions
+        if is_run:
+            kept = sorted(path.glob("model-*.safetensors"), key=os.path.getmtime, reverse=True)
+            return [path / MODEL_FILE, *kept]
+        if wanted := recorded_model(path):
+            return model_of(spec, wanted)
+        if path.is_file() and path.suffix.lower() != ".npy":
             return [path]
-        if not path.is_dir():
-            raise VqtokError(f"{spec}: no such model. Use {model_choices()}.")
-        if not (path / MODEL_FILE).exists():
-            raise VqtokError(
-                f"{spec}: holds no {MODEL_FILE}. If its training was cut short, finish it with "
-                "train --resume."
-            )
-        kept = sorted(path.glob("model-*.safetensors"), key=os.path.getmtime, reverse=True)
-    return [path / MODEL_FILE, *kept]
+        if (path / "checkpoint.safetensors").exists():
+            raise VqtokError(f"{spec}: holds no finished model. Finish it with train --resume.")
+        problem = "does not name one model" if path.exists() else "no such model"
+    families = ", ".join(dict.fromkeys(p.stem.partition("-")[0] for p in bundled()))
+    raise VqtokError(
+        f"{spec}: {problem}. Use {families}, a model file, a run folder, or stored tokens."
+    )

@@ -2,14 +2,13 @@
 
 import math
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
-from vqtok.limits import MAX_CODEBOOK_SIZE, MAX_PARAMETERS
+from vqtok.files.records import CodebookSize, Stride
+from vqtok.limits import MAX_PARAMETERS
 
-Stride = Literal[4, 8, 16]
-CodebookSize = Annotated[StrictInt, Field(ge=2, le=MAX_CODEBOOK_SIZE)]
 LatentDim = Annotated[StrictInt, Field(ge=1, le=256)]
 Widths = Annotated[
     tuple[Annotated[StrictInt, Field(ge=1, le=2048)], ...], Field(min_length=1, max_length=4)
@@ -18,14 +17,21 @@ Blocks = Annotated[
     tuple[Annotated[StrictInt, Field(ge=0, le=32)], ...], Field(min_length=1, max_length=4)
 ]
 Levels = Annotated[
-    tuple[Annotated[StrictInt, Field(ge=3, le=256)], ...], Field(min_length=1, max_length=12)
+    tuple[Annotated[StrictInt, Field(ge=2, le=256)], ...], Field(min_length=1, max_length=20)
 ]
+Kinds = Annotated[tuple[Literal["plain", "gated"], ...], Field(min_length=1, max_length=4)]
+Side = Literal["encoder", "decoder"]
+# A block's weights, over its width squared.
+_BLOCK_WEIGHTS = {"plain": 10, "gated": 6}
 
 
 class ModelConfig(BaseModel):
-    """Widths and blocks are per stage, finest first; the last stage is the token grid."""
+    """Widths, blocks and kinds are per stage, finest first; the last stage is the token grid.
 
-    model_config = ConfigDict(frozen=True)
+    An unknown key is refused, since it may stand for another network.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     stride: Stride
     codebook_size: CodebookSize
@@ -37,27 +43,32 @@ class ModelConfig(BaseModel):
     quantizer: Literal["vq", "fsq"] = "vq"
     lookup: Literal["euclidean", "cosine"] = "euclidean"
     levels: Levels | None = None
+    encoder_kinds: Kinds | None = None  # None is plain throughout
+    decoder_kinds: Kinds | None = None
+    has_dial: StrictBool = False
+
+    def stages(self, side: Side) -> list[tuple[int, int, str]]:
+        """Each stage's width, number of blocks and kind of block."""
+        widths, blocks, kinds = (
+            getattr(self, f"{side}_{k}") for k in ("widths", "blocks", "kinds")
+        )
+        kinds = kinds or ["plain"] * len(widths)
+        if not len(widths) == len(blocks) == len(kinds):
+            raise ValueError(f"{side}_widths, {side}_blocks and {side}_kinds must be equally long")
+        return list(zip(widths, blocks, kinds, strict=True))
 
     def least_parameters(self) -> int:
         """The codebook, blocks and resampling layers: nearly all, and known without building."""
         count = 0 if self.levels else self.codebook_size * self.latent_dim
-        for widths, blocks in (
-            (self.encoder_widths, self.encoder_blocks),
-            (self.decoder_widths, self.decoder_blocks),
-        ):
-            count += sum(10 * width**2 * n for width, n in zip(widths, blocks, strict=True))
-            count += sum(16 * fine * coarse for fine, coarse in pairwise(widths))
+        for stages in map(self.stages, get_args(Side)):
+            count += sum(_BLOCK_WEIGHTS[kind] * width**2 * n for width, n, kind in stages)
+            count += sum(16 * fine[0] * coarse[0] for fine, coarse in pairwise(stages))
         return count
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for side, widths, blocks in (
-            ("encoder", self.encoder_widths, self.encoder_blocks),
-            ("decoder", self.decoder_widths, self.decoder_blocks),
-        ):
-            if len(widths) != len(blocks):
-                raise ValueError(f"{side}_widths and {side}_blocks must be equally long")
-            if 2 ** len(widths) > self.stride:
+        for side in get_args(Side):
+            if 2 ** len(self.stages(side)) > self.stride:
                 raise ValueError(f"{side}_widths has too many stages for stride {self.stride}")
         if (parameters := self.least_parameters()) > MAX_PARAMETERS:
             raise ValueError(f"{parameters:,} parameters is over the limit of {MAX_PARAMETERS:,}")

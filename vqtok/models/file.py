@@ -4,16 +4,17 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
-from vqtok.errors import VqtokError
-from vqtok.files.records import Record, damaged, open_safetensors, safetensors_bytes
+from vqtok.errors import UsageError, VqtokError, damaged
+from vqtok.files.records import Record, open_safetensors, safetensors_bytes
 from vqtok.models.config import ModelConfig
 
-# Fixed for good: stored tokens name their model by a hash over these.
+# Fixed for good: stored tokens name their model by a hash over these. A later setting joins them
+# only where it differs from what earlier models had.
 _FINGERPRINT_SETTINGS = {
     "codebook_size",
     "encoder_blocks",
@@ -30,13 +31,30 @@ Weights = dict[str, np.ndarray]
 
 class ModelInfo(Record):
     KIND: ClassVar[str] = "model"
+    VERSION: ClassVar[int] = 2
 
     name: str
     config: ModelConfig
     fingerprint: str
     weights_sha256: str
+    realism: Annotated[float, Field(ge=0, le=1)] = 0.0  # the default, for a model with a dial
     validation: dict[str, int | float | None] = Field(default_factory=dict)
     training: dict[str, Any] = Field(default_factory=dict)
+
+    def realism_for(self, asked: float | None) -> float:
+        if asked is None:
+            return self.realism
+        check_realism(asked)
+        if asked and not self.config.has_dial:
+            raise UsageError(
+                f"{self.name}: has no realism dial, so it decodes only at 0. Leave --realism out."
+            )
+        return float(asked)
+
+
+def check_realism(realism: float | None) -> None:
+    if realism is not None and not 0 <= realism <= 1:
+        raise UsageError(f"--realism {realism}: out of range. Use 0 (faithful) to 1 (sharp).")
 
 
 @dataclass(frozen=True)
@@ -63,6 +81,9 @@ class StoredModel:
 def fingerprint(config: ModelConfig, weights: Weights) -> str:
     """SHA-256 over what gives tokens their meaning. The decoder is no part of it."""
     settings = config.model_dump(include=_FINGERPRINT_SETTINGS)
+    stages = config.stages("encoder")
+    if any(kind != "plain" and blocks for _, blocks, kind in stages):
+        settings["encoder_kinds"] = [kind for _, _, kind in stages]
     prefix = json.dumps(settings, sort_keys=True, separators=(",", ":")).encode()
     return _hash_weights(prefix, {n: v for n, v in weights.items() if not n.startswith("decoder.")})
 
@@ -74,7 +95,10 @@ def read_model_info(path: Path) -> ModelInfo:
                 f"{path}: not a vqtok model (it has no vqtok metadata). "
                 "Give -m a bundled name, or what `vqtok train` wrote."
             )
-        return ModelInfo.from_json(metadata, path)
+        info = ModelInfo.from_json(metadata, path)
+    if info.realism and not info.config.has_dial:
+        raise damaged(path, "it has a default realism, but no dial")
+    return info
 
 
 def read_model(path: Path) -> StoredModel:
@@ -95,7 +119,7 @@ def _hash_weights(prefix: bytes, weights: Weights) -> str:
     digest = hashlib.sha256(prefix)
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].astype("<f4").tobytes())
+        digest.update(np.ascontiguousarray(weights[name], "<f4").data)
     return digest.hexdigest()
 
 

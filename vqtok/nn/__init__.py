@@ -9,8 +9,10 @@ from vqtok.nn.codebook import (
     UniformStart,
 )
 from vqtok.nn.estimators import GradientEstimator, Rotation, StraightThrough, UnscaledRotation
-from vqtok.nn.quantizers import Cosine, FiniteScalarQuantizer, Quantized, Quantizer, VectorQuantizer
-from vqtok.nn.search import CodeSearch, nearest_codes
+from vqtok.nn.lookup import nearest_codes
+from vqtok.nn.quantizers import Cosine, Quantized, Quantizer, SimVQ, VectorQuantizer
+from vqtok.nn.scalar import FiniteScalarQuantizer, LookupFreeQuantizer
+from vqtok.nn.search import CodeSearch
 
 __all__ = [
     "CodeSearch",
@@ -20,11 +22,13 @@ __all__ = [
     "FiniteScalarQuantizer",
     "GradientEstimator",
     "KMeansStart",
+    "LookupFreeQuantizer",
     "LossUpdate",
     "Quantized",
     "Quantizer",
     "Revival",
     "Rotation",
+    "SimVQ",
     "StraightThrough",
     "UniformStart",
     "UnscaledRotation",

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from vqtok.nn.ranks import from_first_rank, sum_over_ranks, world_size
-from vqtok.nn.search import nearest_codes
+from vqtok.distributed import Team
+from vqtok.nn.lookup import nearest_codes
 
 PATIENCE = 40.0
 
@@ -12,22 +12,28 @@ PATIENCE = 40.0
 class UniformStart(nn.Module):
     """The textbook start: every value uniform in ±1/K, whatever the data."""
 
+    def __init__(self, generator: torch.Generator | None = None) -> None:
+        super().__init__()
+        self.generator = generator
+
     def forward(self, latents: Tensor, size: int) -> Tensor:
-        return latents.new_empty(size, latents.shape[1]).uniform_(-1 / size, 1 / size)
+        draws = torch.rand(size, latents.shape[1], generator=self.generator, device="cpu")
+        return ((2 * draws - 1) / size).to(latents)
 
 
 class KMeansStart(nn.Module):
     """Lloyd's algorithm on (N, d) encoder outputs."""
 
-    def __init__(self, iterations: int = 5) -> None:
+    def __init__(self, iterations: int = 5, generator: torch.Generator | None = None) -> None:
         super().__init__()
-        self.iterations = iterations
+        self.iterations, self.generator = iterations, generator
 
     def forward(self, latents: Tensor, size: int) -> Tensor:
-        order = torch.randperm(max(size, len(latents)), device=latents.device)
-        codes = latents[order[:size] % len(latents)]
+        order = torch.randperm(max(size, len(latents)), generator=self.generator, device="cpu")
+        codes = latents[order[:size].to(latents.device) % len(latents)]
         # Flat regions and small samples repeat latents, and a twin code could never win.
-        codes = codes + 1e-3 * latents.std(correction=0) * torch.randn_like(codes)
+        noise = torch.randn(codes.shape, generator=self.generator, device="cpu").to(codes)
+        codes = codes + 1e-3 * latents.std(correction=0) * noise
         for _ in range(self.iterations):
             indices = nearest_codes(latents, codes)
             counts = torch.bincount(indices, minlength=size)[:, None]
@@ -41,11 +47,11 @@ class CodebookUpdate(nn.Module):
 
     beta = 0.0
 
-    def observe(self, codebook: Tensor, latents: Tensor, indices: Tensor, counts: Tensor) -> None:
-        """See one batch. `counts` is (K,), already summed over ranks."""
+    def observe(self, codebook: Tensor, sums: Tensor, counts: Tensor) -> None:
+        """See one batch: the (K, d) sums of each code's latents, and their (K,) counts."""
 
-    def forget(self, indices: Tensor) -> None:
-        """Drop the history of codes that were just replaced."""
+    def forget(self, replaced: Tensor) -> None:
+        """Drop the history of the codes that a (K,) mask marks."""
 
 
 class LossUpdate(CodebookUpdate):
@@ -65,15 +71,14 @@ class EMAUpdate(CodebookUpdate):
         super().__init__()
         self.decay = decay
         # The running sum is always counts × code, so it cannot go stale when a code is replaced.
-        self.register_buffer("counts", torch.ones(size))
+        self.register_buffer("counts", torch.ones(size, dtype=torch.float32, device="cpu"))
 
-    def observe(self, codebook: Tensor, latents: Tensor, indices: Tensor, counts: Tensor) -> None:
-        sums = sum_over_ranks(torch.zeros_like(codebook).index_add_(0, indices, latents))
+    def observe(self, codebook: Tensor, sums: Tensor, counts: Tensor) -> None:
         self.counts.mul_(self.decay).add_(counts).clamp_(min=1e-6)
         codebook += (sums - counts[:, None] * codebook) / self.counts[:, None]
 
-    def forget(self, indices: Tensor) -> None:
-        self.counts[indices] = 1.0
+    def forget(self, replaced: Tensor) -> None:
+        self.counts.masked_fill_(replaced, 1.0)
 
 
 class Revival(nn.Module):
@@ -84,18 +89,24 @@ class Revival(nn.Module):
     def __init__(self, size: int, patience: float = PATIENCE) -> None:
         super().__init__()
         self.limit = round(patience * size)
-        self.register_buffer("idle_tokens", torch.zeros(size, dtype=torch.int64))
+        self.register_buffer("idle_tokens", torch.zeros(size, dtype=torch.int64, device="cpu"))
 
-    def forward(self, codebook: Tensor, latents: Tensor, errors: Tensor, counts: Tensor) -> Tensor:
-        """Replace dead rows of `codebook` in place, and return their indices."""
-        tokens = int(counts.sum())
-        self.idle_tokens.add_(tokens).masked_fill_(counts > 0, 0)
+    def forward(
+        self, codebook: Tensor, latents: Tensor, errors: Tensor, counts: Tensor, team: Team
+    ) -> Tensor:
+        """Replace dead rows of `codebook` in place, and return their mask.
+
+        No shape here depends on how many are dead, so an accelerator never waits for the host.
+        """
+        self.idle_tokens.add_(len(latents) * team.size).masked_fill_(counts > 0, 0)
+        dead = self.idle_tokens > self.limit
         # Spread a mass revival over batches, or all the new codes would come from a few images.
-        most = max(1, tokens // (8 * world_size()))
-        dead = (self.idle_tokens > self.limit).nonzero()[:most, 0]
-        if len(dead):
-            weights = errors.nan_to_num(0.0, 0.0) + 1e-20
-            drawn = torch.multinomial(weights, len(dead), replacement=len(dead) > len(latents))
-            codebook[dead] = from_first_rank(latents[drawn])
-            self.idle_tokens[dead] = 0
+        turns = dead.cumsum(0)
+        dead &= turns <= max(1, len(latents) // 8)
+        # Evenly spaced draws from the errors' running total: the batch is random already.
+        totals = (errors.nan_to_num(0.0, 0.0) + 1e-20).cumsum(0)
+        draws = (turns - 0.5) / dead.sum().clamp(min=1) * totals[-1]
+        drawn = torch.searchsorted(totals, draws).clamp_(max=len(latents) - 1)
+        codebook.copy_(torch.where(dead[:, None], team.from_first(latents[drawn]), codebook))
+        self.idle_tokens.masked_fill_(dead, 0)
         return dead

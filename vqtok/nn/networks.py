@@ -1,101 +1,49 @@
-"""The encoder and decoder: convolutions only, so the receptive field is bounded.
-
-Borders are padded by replication. A flat image then gives one token everywhere, and its edges
-come back like its middle.
-"""
+"""The encoder and decoder: convolutions only, so the receptive field is bounded."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from vqtok.nn.winograd import winograd_conv, winograd_is_faster
+from vqtok.nn.blocks import BLOCKS, Block, Conv, DepthToSpace, PaddedConv, Upsample
+from vqtok.nn.precision import without_autocast
 
 
-class PaddedConv(nn.Conv2d):
-    """A convolution whose input is padded by replication."""
+class Stage(NamedTuple):
+    width: int
+    blocks: int
+    kind: str = "plain"
 
-    bias: Tensor
-
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
-        super().__init__(inputs, outputs, kernel, stride)
-        self.margin = (kernel - stride + 1) // 2
-
-    def forward(self, features: Tensor) -> Tensor:
-        if self.training and self.kernel_size == (3, 3) and winograd_is_faster(features):
-            return winograd_conv(features, self.weight, self.bias)
-        # Autocast would pad in fp32, at the cost of two more copies of every feature map.
-        with torch.autocast(features.device.type, enabled=False):
-            padded = nn.functional.pad(features, (self.margin,) * 4, mode="replicate")
-        return super().forward(padded)
-
-
-class DepthToSpace(nn.Module):
-    """Pixel shuffle with channels ordered (row, column, channel): a plain copy in NHWC memory."""
-
-    def __init__(self, factor: int) -> None:
-        super().__init__()
-        self.factor = factor
-
-    def forward(self, features: Tensor) -> Tensor:
-        count, _, rows, columns = features.shape
-        cells = features.permute(0, 2, 3, 1).reshape(count, rows, columns, self.factor, -1)
-        spread = cells.transpose(2, 3).reshape(count, rows * self.factor, columns * self.factor, -1)
-        return spread.permute(0, 3, 1, 2)
-
-
-class Block(nn.Module):
-    """x + 1×1(ReLU(3×3(x))), which starts as the identity."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.spatial = PaddedConv(width, width, 3)
-        self.mix = nn.Conv2d(width, width, 1)
-        for parameter in self.mix.parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.mix(self.spatial(features).relu_()).add_(features)
-
-
-class Upsample(nn.Module):
-    """A 4×4 transposed convolution of stride 2, in a form whose backward pass is twice as fast."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.conv = PaddedConv(inputs, 4 * outputs, 2)
-        self.spread = DepthToSpace(2)
-
-    def forward(self, features: Tensor) -> Tensor:
-        doubled = self.spread(self.conv(features))[:, :, 1:-1, 1:-1]
-        return doubled.contiguous(memory_format=torch.channels_last)
+    def build(self, has_dial: bool = False) -> list[nn.Module]:
+        return [BLOCKS[self.kind](self.width, has_dial) for _ in range(self.blocks)]
 
 
 class Encoder(nn.Module):
     """(N, 3, H, W) pixels in −1..1 -> (N, H / stride, W / stride, d) fp32 latents.
 
-    `halo` is how many tokens around a token can change it.
+    Stages are finest first. `halo` is how many tokens around a token can change it.
     """
 
-    def __init__(self, stride: int, widths: Sequence[int], blocks: Sequence[int], dim: int) -> None:
+    def __init__(self, stride: int, stages: Sequence[Stage], dim: int) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         channels, spacing, reach = 3, 1, 0
-        for stage, (width, count) in enumerate(zip(widths, blocks, strict=True)):
-            step = 2 if stage else stride >> (len(widths) - 1)
-            layers += [PaddedConv(channels, width, 2 * step, step)]
-            layers += [Block(width) for _ in range(count)]
-            reach += spacing * step // 2 + count * spacing * step
-            channels, spacing = width, spacing * step
+        for number, stage in enumerate(stages):
+            step = 2 if number else stride >> (len(stages) - 1)
+            layers += [PaddedConv(channels, stage.width, 2 * step, step), *stage.build()]
+            reach += spacing * step // 2 + stage.blocks * spacing * step
+            channels, spacing = stage.width, spacing * step
         self.layers = nn.Sequential(*layers)
-        self.project = nn.Conv2d(channels, dim, 1)
+        self.project = Conv(channels, dim)
         self.halo = math.ceil(reach / stride)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        features = self.layers(pixels)
+        return self.latents_of(self.layers(pixels))
+
+    def latents_of(self, features: Tensor) -> Tensor:
         # bf16 latents are too coarse to tell neighbouring codes apart.
-        with torch.autocast(pixels.device.type, enabled=False):
+        with without_autocast(features.device):
             return self.project(features.float()).permute(0, 2, 3, 1)
 
 
@@ -105,17 +53,17 @@ class Decoder(nn.Module):
     `halo` is how many tokens around a token can change its pixels.
     """
 
-    def __init__(self, stride: int, widths: Sequence[int], blocks: Sequence[int], dim: int) -> None:
+    def __init__(self, stride: int, stages: Sequence[Stage], dim: int, has_dial: bool) -> None:
         super().__init__()
-        layers: list[nn.Module] = [PaddedConv(dim, widths[-1], 3)]
+        layers: list[nn.Module] = [PaddedConv(dim, stages[-1].width, 3)]
         spacing = reach = stride
-        for stage in reversed(range(len(widths))):
-            layers += [Block(widths[stage]) for _ in range(blocks[stage])]
-            reach += (blocks[stage] + 1) * spacing
-            if stage:
-                layers += [Upsample(widths[stage], widths[stage - 1])]
+        for number, stage in reversed(list(enumerate(stages))):
+            layers += stage.build(has_dial)
+            reach += (stage.blocks + 1) * spacing
+            if number:
+                layers += [Upsample(stage.width, stages[number - 1].width)]
                 spacing //= 2
-        layers += [PaddedConv(widths[0], 3 * spacing**2, 3), DepthToSpace(spacing)]
+        layers += [PaddedConv(stages[0].width, 3 * spacing**2, 3), DepthToSpace(spacing)]
         self.layers = nn.Sequential(*layers)
         self.halo = math.ceil(reach / stride)
 
@@ -124,7 +72,10 @@ class Decoder(nn.Module):
         remaining = list(source.layers)
         for layer in self.layers:
             if type(layer) is type(remaining[0]):
-                layer.load_state_dict(remaining.pop(0).state_dict())
+                layer.load_state_dict(remaining.pop(0).state_dict(), strict=False)
 
-    def forward(self, codes: Tensor) -> Tensor:
-        return self.layers(codes.permute(0, 3, 1, 2))
+    def forward(self, codes: Tensor, realism: float = 0.0) -> Tensor:
+        features = codes.permute(0, 3, 1, 2)
+        for layer in self.layers:
+            features = layer(features, realism) if isinstance(layer, Block) else layer(features)
+        return features

@@ -1,30 +1,43 @@
 """Full fp32 where tokens are decided, whatever the host program has switched on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
+from vqtok.lending import Change, Loan
+
+_backends: Any = torch.backends
+
+
+def _require_fp32(change: Change, backend: Any, operations: list[Any]) -> None:
+    """From the top down, so that only settings with a value of their own are written.
+
+    torch reports an inherited value as if it were set, and writing that back would pin it.
+    """
+    for owner in (_backends, backend, *operations):
+        if any(operation.fp32_precision not in ("ieee", "none") for operation in operations):
+            change(owner, "fp32_precision", "ieee")
+
+
+_settings = Loan()
+
+
+def _arrange(device: torch.device, change: Change) -> None:
+    _require_fp32(change, _backends.mkldnn, [_backends.mkldnn.conv, _backends.mkldnn.matmul])
+    if device.type == "cuda":
+        _require_fp32(change, _backends.cudnn, [_backends.cudnn.conv, _backends.cuda.matmul])
+        change(_backends.cudnn, "benchmark", False)  # it may pick other kernels on each run
+
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """No autocast, TF32 or bf16 shortcuts, and no run-to-run choice of cuDNN kernels."""
-    backends: Any = torch.backends
-    settings = [
-        (backends.mkldnn.conv, "fp32_precision", "ieee"),
-        (backends.mkldnn.matmul, "fp32_precision", "ieee"),
-        (backends.cudnn.conv, "fp32_precision", "ieee"),
-        (backends.cuda.matmul, "fp32_precision", "ieee"),
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "deterministic", True),
-    ]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in settings]
-    try:
-        for setting in settings:
-            setattr(*setting)
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for setting in before:
-            setattr(*setting)
+    """No autocast, and no TF32 or bf16 shortcuts. On a CPU, torch's defaults need no change."""
+    with _settings(partial(_arrange, device)), without_autocast(device):
+        yield
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)

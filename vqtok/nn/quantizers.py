@@ -1,16 +1,16 @@
 """Quantizers: plain modules from (..., d) latents to codes and their indices."""
 
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vqtok.nn.codebook import CodebookUpdate, KMeansStart, Revival
+from vqtok.distributed import Team, host_team
+from vqtok.nn.codebook import CodebookUpdate, KMeansStart, LossUpdate, Revival
 from vqtok.nn.estimators import GradientEstimator, StraightThrough
-from vqtok.nn.ranks import from_first_rank, sum_over_ranks
+from vqtok.nn.lookup import is_exporting, nearest_codes
+from vqtok.nn.precision import without_autocast
 from vqtok.nn.search import CodeSearch
 
 
@@ -18,9 +18,9 @@ class Quantized(NamedTuple):
     codes: Tensor  # (..., d): q in value, with the estimator's gradient
     indices: Tensor  # (...), int64
     latents: Tensor  # (..., d): z as it was compared with the codes, detached
-    codebook_loss: Tensor  # β‖q − sg[z]‖², mean over elements
+    codebook_loss: Tensor  # β‖q − sg[z]‖², mean over elements; for LFQ, its entropy term
     commitment_loss: Tensor  # γ‖z − sg[q]‖², mean over elements
-    revived: int = 0
+    revived: Tensor  # how many codes this batch replaced
 
     @property
     def loss(self) -> Tensor:
@@ -31,6 +31,8 @@ class Quantizer(nn.Module):
     """What a model needs from any quantizer. All of it runs in fp32, also under autocast."""
 
     size: int
+    # The ranks that train it together. None is the host program's process group, if it has one.
+    team: Team | None = None
 
     def indices_of(self, latents: Tensor) -> Tensor:
         """(..., d) -> (...), with no effect on training state."""
@@ -77,21 +79,30 @@ class VectorQuantizer(Quantizer):
         self.start = start or KMeansStart()
         self.lookup = lookup or nn.Identity()
         self.revival = revival
-        self.codebook = nn.Parameter(torch.randn(size, dim), requires_grad=update.beta > 0)
-        self.register_buffer("started", torch.tensor(False))
+        seeded = torch.Generator().manual_seed(0)
+        codes = torch.randn(size, dim, generator=seeded, dtype=torch.float32, device="cpu")
+        self.codebook = nn.Parameter(codes, requires_grad=update.beta > 0)
+        self.register_buffer("started", torch.tensor(False, device="cpu"))
+        self._has_trained = False  # so that `started` is read from the device only once
         self._search: CodeSearch | None = None
 
     @torch.no_grad()
     def start_from(self, latents: Tensor) -> None:
         """Place the codes. Without this call, the first training batch places them."""
         flat = self.lookup(latents.float()).reshape(-1, self.codebook.shape[1])
-        self.codebook.copy_(from_first_rank(self.start(flat, self.size)))
+        self.codebook.copy_((self.team or host_team()).from_first(self.start(flat, self.size)))
         self.started.fill_(True)
 
+    def codes(self) -> Tensor:
+        """(K, d), as latents are compared with them."""
+        return self.lookup(self.codebook)
+
     def forward(self, latents: Tensor) -> Quantized:
-        with torch.autocast(latents.device.type, enabled=False):
-            if self.training and not self.started:
-                self.start_from(latents)
+        with without_autocast(latents.device):
+            if self.training and not self._has_trained:
+                if not self.started:
+                    self.start_from(latents)
+                self._has_trained = True
             indices = self.indices_of(latents)
             latents = self.lookup(latents.float())
             codes = self.codes_of(indices)
@@ -101,71 +112,65 @@ class VectorQuantizer(Quantizer):
                 latents=latents.detach(),
                 codebook_loss=self.update.beta * functional.mse_loss(codes, latents.detach()),
                 commitment_loss=self.gamma * functional.mse_loss(latents, codes.detach()),
-                revived=self._maintain(latents, codes, indices) if self.training else 0,
+                revived=self._maintain(latents, codes, indices),
             )
 
     @torch.no_grad()
     def indices_of(self, latents: Tensor) -> Tensor:
-        codebook, search = self.lookup(self.codebook), self._search
-        if not (
-            search and search.codebook.device == codebook.device and search.codebook.equal(codebook)
-        ):
-            search = self._search = CodeSearch(codebook)
-        return search(self.lookup(latents.float()))
+        with without_autocast(latents.device):
+            codes, latents = self.codes(), self.lookup(latents.float())
+            if not latents.is_cpu or is_exporting():
+                return nearest_codes(latents, codes)
+            search = self._search
+            if not (search and search.codebook.equal(codes)):
+                search = self._search = CodeSearch(codes)
+            return search(latents)
 
     def codes_of(self, indices: Tensor) -> Tensor:
         # Unlike plain indexing, embedding has a deterministic backward pass on the CPU.
         return self.lookup(functional.embedding(indices, self.codebook))
 
     @torch.no_grad()
-    def _maintain(self, latents: Tensor, codes: Tensor, indices: Tensor) -> int:
-        indices = indices.reshape(-1)
+    def _maintain(self, latents: Tensor, codes: Tensor, indices: Tensor) -> Tensor:
+        if not self.training or (type(self.update) is CodebookUpdate and self.revival is None):
+            return indices.new_zeros(())
+        team = self.team or host_team()
         errors = (latents - codes).square().sum(-1).reshape(-1)
-        latents = latents.reshape(len(indices), -1)
-        counts = sum_over_ranks(torch.bincount(indices, minlength=self.size))
-        self.update.observe(self.codebook, latents, indices, counts)
+        latents = latents.reshape(len(errors), -1)
+        counted = functional.pad(latents, (0, 1), value=1.0)
+        totals = counted.new_zeros(self.size, counted.shape[1])
+        totals = team.sum(totals.index_add_(0, indices.reshape(-1), counted))
+        self.update.observe(self.codebook, totals[:, :-1], totals[:, -1])
         if self.revival is None:
-            return 0
-        revived = self.revival(self.codebook, latents, errors, counts)
+            return indices.new_zeros(())
+        revived = self.revival(self.codebook, latents, errors, totals[:, -1], team)
         self.update.forget(revived)
-        return len(revived)
+        return revived.sum()
 
 
-class FiniteScalarQuantizer(Quantizer):
-    """FSQ, arXiv 2309.15505: each channel is bounded, then rounded to one of its levels."""
+class SimVQ(VectorQuantizer):
+    """SimVQ, arXiv 2411.02038: the codes are fixed random vectors times one learned matrix.
 
-    levels: Tensor
-    place_values: Tensor
+    Every step then moves every code, so none is left behind.
+    """
 
-    def __init__(self, levels: Sequence[int]) -> None:
-        super().__init__()
-        if min(levels) < 3:
-            raise ValueError("every FSQ channel needs at least 3 levels")
-        self.size = math.prod(levels)
-        self.register_buffer("levels", torch.tensor(levels), persistent=False)
-        place_values = torch.tensor([1, *levels[:-1]]).cumprod(0)
-        self.register_buffer("place_values", place_values, persistent=False)
+    def __init__(
+        self,
+        size: int,
+        dim: int,
+        *,
+        beta: float = 1.0,
+        gamma: float = 0.25,
+        estimator: GradientEstimator | None = None,
+    ) -> None:
+        super().__init__(size, dim, update=LossUpdate(beta), gamma=gamma, estimator=estimator)
+        self.codebook.requires_grad_(False).mul_(dim**-0.5)
+        self.basis = nn.Parameter(torch.eye(dim, dtype=torch.float32, device="cpu"))
+        self.started.fill_(True)
 
-    def forward(self, latents: Tensor) -> Quantized:
-        with torch.autocast(latents.device.type, enabled=False):
-            indices = self.indices_of(latents)
-            bounded = self._bound(latents) / (self.levels // 2)
-            codes = self.codes_of(indices) + (bounded - bounded.detach())
-            zero = bounded.new_zeros(())
-            return Quantized(codes, indices, bounded.detach(), zero, zero)
-
-    @torch.no_grad()
-    def indices_of(self, latents: Tensor) -> Tensor:
-        digits = self._bound(latents).nan_to_num().round().long() + self.levels // 2
-        # The margin in `_bound` can round past the last level when there are very many.
-        return (digits.clamp(min=0).minimum(self.levels - 1) * self.place_values).sum(-1)
+    def codes(self) -> Tensor:
+        with without_autocast(self.basis.device):
+            return self.codebook @ self.basis
 
     def codes_of(self, indices: Tensor) -> Tensor:
-        digits = indices[..., None] // self.place_values % self.levels
-        return (digits - self.levels // 2) / (self.levels // 2)
-
-    def _bound(self, latents: Tensor) -> Tensor:
-        half_range = (self.levels - 1) * 1.001 / 2
-        # An even number of levels sits off centre, so that 0 is still one of them.
-        offset = (self.levels % 2 == 0) * 0.5
-        return (latents.float() + (offset / half_range).atanh()).tanh() * half_range - offset
+        return functional.embedding(indices, self.codes())

@@ -1,8 +1,8 @@
-"""Exact nearest-code search in bounded memory.
+"""Exact nearest-code search on a CPU, in bounded memory.
 
 The expanded distance ‖e‖² − 2 z·e is fast in fp32 but misorders near-ties. So it only nominates
 candidates, with a margin wider than its rounding error. Direct distance in fp64 then picks among
-them, lowest index first, which makes the answer independent of chunk size, threads and device.
+them, lowest index first, which makes the answer independent of chunk size and threads.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,6 @@ from vqtok.nn.precision import full_precision
 
 _CELL_SIZE = 256
 _PRUNED_CHUNK_VALUES = 1 << 22
-_DENSE_CHUNK_SCORES = 1 << 26
 _MOST_PENDING_CANDIDATES = 1 << 18
 # Squares of larger values overflow fp32. Only a diverged network gets there.
 _LARGEST_VALUE = 1e15
@@ -23,53 +22,35 @@ _LARGEST_VALUE = 1e15
 Candidates = tuple[np.ndarray, np.ndarray]  # rows of the latents, and a code for each
 
 
-def nearest_codes(latents: Tensor, codebook: Tensor) -> Tensor:
-    """(..., d) latents and a (K, d) codebook -> (...) int64 indices."""
-    return CodeSearch(codebook)(latents)
-
-
 class CodeSearch:
     """A codebook arranged for repeated searches.
 
-    On a CPU, codes are split into k-d cells and a latent is only scored against the cells whose
-    bounding box could hold its nearest code. An accelerator scores every code.
+    Codes are split into k-d cells, and a latent is only scored against the cells whose bounding
+    box could hold its nearest code.
     """
 
-    def __init__(self, codebook: Tensor, *, prune: bool | None = None) -> None:
+    def __init__(self, codebook: Tensor) -> None:
         self.codebook = _finite(codebook)
-        self._prune = codebook.device.type == "cpu" if prune is None else prune
-        self._codes = self.codebook.cpu().numpy()
+        self._codes = self.codebook.numpy()
         squares = self.codebook.square().sum(1, keepdim=True)
         self._longest = float(squares.max().sqrt())
         # [z, 1, t] · [−2e, ‖e‖², −1] is the expanded distance less a threshold t.
-        self._weights = torch.cat([-2 * self.codebook, squares, -torch.ones_like(squares)], 1)
-        if self._prune:
-            self._cells = _split_into_cells(self._codes)
-            cells = torch.from_numpy(self._cells)
-            self._cell_weights = self._weights[cells].mT.contiguous()
-            members = self.codebook[cells].mT.contiguous()
-            self._low, self._high = members.amin(2).T[..., None], members.amax(2).T[..., None]
+        weights = torch.cat([-2 * self.codebook, squares, -torch.ones_like(squares)], 1)
+        self._cells = _split_into_cells(self._codes)
+        cells = torch.from_numpy(self._cells)
+        self._cell_weights = weights[cells].mT.contiguous()
+        members = self.codebook[cells].mT.contiguous()
+        self._low, self._high = members.amin(2).T[..., None], members.amax(2).T[..., None]
 
     def __call__(self, latents: Tensor) -> Tensor:
-        size, dim = self.codebook.shape
-        flat = _finite(latents).reshape(-1, dim)
-        if self._prune:
-            search, rows = self._pruned, _PRUNED_CHUNK_VALUES // max(len(self._cells), _CELL_SIZE)
-        else:
-            search, rows = self._dense, max(1, _DENSE_CHUNK_SCORES // size)
+        """(..., d) -> (...) int64."""
+        flat = _finite(latents).reshape(-1, self.codebook.shape[1])
+        rows = _PRUNED_CHUNK_VALUES // max(len(self._cells), _CELL_SIZE)
         indices = np.empty(len(flat), np.int64)
         with full_precision(latents.device):
             for start in range(0, len(flat), rows):
-                indices[start : start + rows] = search(flat[start : start + rows])
-        return torch.from_numpy(indices).to(latents.device).reshape(latents.shape[:-1])
-
-    def _dense(self, latents: Tensor) -> np.ndarray:
-        scores = torch.addmm(self._weights[:, -2], latents, self._weights[:, :-2].T)
-        best = _Best(latents.cpu().numpy(), self._codes, scores.argmin(1).cpu().numpy())
-        close = scores <= self._thresholds(best).to(scores.device)[:, None]
-        for pairs in close.nonzero().split(_MOST_PENDING_CANDIDATES):
-            best.consider([tuple(pairs.cpu().numpy().T)])
-        return best.indices
+                indices[start : start + rows] = self._pruned(flat[start : start + rows])
+        return torch.from_numpy(indices).reshape(latents.shape[:-1])
 
     def _pruned(self, latents: Tensor) -> np.ndarray:
         bounds = latents.new_zeros(len(self._cells), len(latents))

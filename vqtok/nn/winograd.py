@@ -39,13 +39,14 @@ _TILE_TRANSFORM = _on_both_axes(
 def winograd_is_faster(features: Tensor) -> bool:
     _, channels, rows, columns = features.shape
     in_fp32 = features.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    whole_tiles = rows % _TILE == columns % _TILE == 0
+    whole_tiles = rows % _TILE == columns % _TILE == 2
     return features.is_cpu and in_fp32 and whole_tiles and channels >= _FEWEST_CHANNELS
 
 
 def winograd_conv(features: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
-    """(N, C, H, W), padded by replication -> (N, O, H, W). H and W are multiples of 4."""
+    """(N, C, H + 2, W + 2) -> (N, O, H, W). H and W are multiples of 4."""
     count, channels, rows, columns = features.shape
+    rows, columns = rows - 2, columns - 2
     outputs, points = len(kernel), _PATCH**2
     positions = features.permute(0, 2, 3, 1).reshape(-1, channels)
     patches = positions.index_select(0, _patch_positions(count, rows, columns)).view(points, -1)
@@ -62,8 +63,9 @@ def winograd_conv(features: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
 def _patch_positions(count: int, rows: int, columns: int) -> Tensor:
     """Flat indices, ordered (row in patch, column in patch, image, tile row, tile column)."""
     row, column = (
-        (torch.arange(_PATCH)[:, None] + torch.arange(-1, side - 1, _TILE)).clamp(0, side - 1)
-        for side in (rows, columns)
+        (torch.arange(_PATCH)[:, None] + torch.arange(0, side, _TILE)) for side in (rows, columns)
     )
-    image = torch.arange(count)[:, None, None] * rows
-    return ((image + row[:, None, None, :, None]) * columns + column[:, None, None, :]).flatten()
+    image = torch.arange(count)[:, None, None] * (rows + 2)
+    return (
+        (image + row[:, None, None, :, None]) * (columns + 2) + column[:, None, None, :]
+    ).flatten()

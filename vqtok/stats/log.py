@@ -4,8 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from vqtok.errors import reading
-from vqtok.files.records import damaged
+from vqtok.errors import damaged, reading
 
 LOG_FILE = "metrics.jsonl"
 

@@ -1,27 +1,44 @@
-"""Reconstruction error between two (H, W, 3) uint8 pictures, in bounded memory."""
+"""Reconstruction error between uint8 pictures, in batches and in bounded memory.
+
+SSIM and MS-SSIM are those of the pytorch-msssim library. They share their finest scale here.
+"""
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-import pytorch_msssim
 import torch
+from torch import Tensor
 
+from vqtok.nn.precision import full_precision
 from vqtok.nn.tiling import tiles
 
 PSNR_CAP = 100.0
-_WINDOW = 11
+_WINDOW, _SIGMA = 11, 1.5
+_C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
 _MS_SSIM_SMALLEST_SIDE = 161
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
-_TILE = 1024
+_CPU_TILE, _ACCELERATOR_TILE = 192, 2048
+_MSE_TILE = 512
+
+
+class Errors(NamedTuple):
+    """None where the picture is too small for the measure."""
+
+    mse: float
+    psnr: float
+    ssim: float | None
+    ms_ssim: float | None
 
 
 def mse(original: np.ndarray, decoded: np.ndarray) -> float:
-    """On a 0..1 scale."""
+    """Of two (H, W, 3) pictures, on a 0..1 scale."""
     total = 0
-    for down, across in tiles(original.shape[0], original.shape[1], _TILE, 0):
+    for down, across in tiles(original.shape[0], original.shape[1], _MSE_TILE, 0):
         area = down.write, across.write
-        difference = original[area].astype(np.int32) - decoded[area]
-        total += int(np.square(difference).sum(dtype=np.int64))
+        difference = np.subtract(original[area], decoded[area], dtype=np.int32).ravel()
+        total += int(np.square(difference, out=difference).sum(dtype=np.int64))
     return total / (original.size * 255**2)
 
 
@@ -29,55 +46,89 @@ def psnr(mean_squared_error: float) -> float:
     return -10 * math.log10(max(mean_squared_error, 10 ** (-PSNR_CAP / 10)))
 
 
-def ssim(original: np.ndarray, decoded: np.ndarray) -> float | None:
-    """None if the picture is smaller than SSIM's window."""
-    if min(original.shape[:2]) < _WINDOW:
-        return None
-    return _tiled_ssim(original, decoded, luminance=True)
+def compare(originals: np.ndarray, decoded: np.ndarray, device: torch.device) -> list[Errors]:
+    """Of two (N, H, W, 3) batches."""
+    side = min(originals.shape[1:3])
+    ssims: list[float | None] = [None] * len(originals)
+    ms_ssims = ssims
+    if side >= _WINDOW:
+        scales = len(_MS_SSIM_WEIGHTS) if side >= _MS_SSIM_SMALLEST_SIDE else 1
+        with torch.no_grad(), full_precision(device):
+            ssim, structure = _pyramid(originals, decoded, scales, device)
+        ssims = ssim[0].mean(1).tolist()
+        if scales > 1:
+            terms = np.stack([*structure[:-1], ssim[-1]], -1).clip(0)
+            ms_ssims = (terms**_MS_SSIM_WEIGHTS).prod(-1).mean(1).tolist()
+    errors = map(mse, originals, decoded)
+    return [Errors(e, psnr(e), *rest) for e, *rest in zip(errors, ssims, ms_ssims, strict=True)]
 
 
-def ms_ssim(original: np.ndarray, decoded: np.ndarray) -> float | None:
-    """None if the picture is too small for five scales."""
-    height, width, _ = original.shape
-    if min(height, width) < _MS_SSIM_SMALLEST_SIDE:
-        return None
-    if height * width <= _TILE**2:
-        return float(pytorch_msssim.ms_ssim(_tensor(original), _tensor(decoded), data_range=255))
-    # The same figure as the library's, which would need 60 bytes a pixel at once.
-    scores = []
-    for channel in range(3):
-        a, b = original[..., channel, None], decoded[..., channel, None]
-        score = 1.0
-        for weight in _MS_SSIM_WEIGHTS[:-1]:
-            score *= max(0.0, _tiled_ssim(a, b, luminance=False)) ** weight
-            a, b = _halve(a), _halve(b)
-        scores.append(score * max(0.0, _tiled_ssim(a, b, luminance=True)) ** _MS_SSIM_WEIGHTS[-1])
-    return sum(scores) / 3
+def _pyramid(
+    originals: np.ndarray, decoded: np.ndarray, scales: int, device: torch.device
+) -> np.ndarray:
+    """(2, scales, N, 3): the means of SSIM, and of its contrast and structure term."""
+    a, b = torch.from_numpy(originals), torch.from_numpy(decoded)
+    means = []
+    for scale in range(scales):
+        if scale:
+            a, b = _sums_of_four(a), _sums_of_four(b)
+        means.append(_window_means(a, b, 4**-scale, device))
+    return torch.stack(means, 1).numpy()
 
 
-def _tiled_ssim(a: np.ndarray, b: np.ndarray, *, luminance: bool) -> float:
+def _window_means(a: Tensor, b: Tensor, unit: float, device: torch.device) -> Tensor:
     """SSIM is a mean over window positions, so tiles that overlap by a window give it exactly."""
-    # A huge first constant makes the luminance term 1, which leaves contrast and structure.
-    constants = (0.01 if luminance else 1e6, 0.03)
     overlap = _WINDOW - 1
-    rows, columns = a.shape[0] - overlap, a.shape[1] - overlap
-    total = 0.0
-    for tile in tiles(rows, columns, _TILE, 0):
-        area = tuple(slice(span.write.start, span.write.stop + overlap) for span in tile)
-        score = pytorch_msssim.ssim(_tensor(a[area]), _tensor(b[area]), 255, K=constants)
-        total += float(score) * math.prod(span.write.stop - span.write.start for span in tile)
-    return total / (rows * columns)
+    count, rows, columns = len(a), a.shape[1] - overlap, a.shape[2] - overlap
+    side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+    together = max(1, side**2 // (a.shape[1] * a.shape[2]))
+    totals = torch.zeros(2, count, 3, dtype=torch.float64, device="cpu")
+    for start in range(0, count, together):
+        batch = slice(start, start + together)
+        for tile in tiles(rows, columns, side, 0):
+            area = (batch, *(slice(span.write.start, span.write.stop + overlap) for span in tile))
+            totals[:, batch] += _window_sums(a[area].to(device), b[area].to(device), unit).cpu()
+    return totals / (rows * columns)
 
 
-def _halve(plane: np.ndarray) -> np.ndarray:
-    """2×2 means, with an odd side led by zeros as in pytorch-msssim."""
-    plane = np.pad(plane, ((plane.shape[0] % 2, 0), (plane.shape[1] % 2, 0), (0, 0)))
-    half = plane[::2, ::2].astype(np.float32)
-    for corner in (plane[::2, 1::2], plane[1::2, ::2], plane[1::2, 1::2]):
-        half += corner
-    half /= 4
-    return half
+def _window_sums(a: Tensor, b: Tensor, unit: float) -> Tensor:
+    """(N, H, W, 3) twice -> (2, N, 3). With s = a + b and d = a − b, four blurs are enough."""
+    x, y = (
+        t.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        for t in (a, b)
+    )
+    maps = x.new_empty(4, *x.shape)
+    torch.add(x, y, out=maps[0]).mul_(unit).sub_(255)  # centred, so that its square rounds less
+    torch.sub(x, y, out=maps[1]).mul_(unit)
+    torch.square(maps[:2], out=maps[2:])
+    rows, columns = x.shape[2:]
+    blurred = _blur(rows, x.device).T @ (maps @ _blur(columns, x.device))
+    means, squares = blurred[:2], blurred[2:]
+    spread_s, spread_d = squares.addcmul_(means, means, value=-1)
+    means[0] += 255
+    level_s, level_d = means.square_()
+    # (2 cov + C) ÷ (var a + var b + C), and likewise for the means.
+    structure = (spread_s.add_(2 * _C2) - spread_d).div_(spread_s.add_(spread_d))
+    ssim = (level_s.add_(2 * _C1) - level_d).div_(level_s.add_(level_d)).mul_(structure)
+    return torch.stack([ssim.sum((2, 3)), structure.sum((2, 3))])
 
 
-def _tensor(pixels: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32))[None]
+@lru_cache(maxsize=64)
+def _blur(length: int, device: torch.device) -> Tensor:
+    """The Gaussian window as a banded matrix: a product is faster than a thin convolution."""
+    weights = np.exp(-((np.arange(_WINDOW) - _WINDOW // 2) ** 2) / (2 * _SIGMA**2))
+    shape = (length, length - _WINDOW + 1)
+    band = sum(w * np.eye(*shape, -tap) for tap, w in enumerate(weights / weights.sum()))
+    return torch.tensor(band, dtype=torch.float32, device=device)
+
+
+def _sums_of_four(pixels: Tensor) -> Tensor:
+    """Over 2×2 pixels, exactly. An odd side is led by zeros, as in pytorch-msssim."""
+    count, rows, columns, _ = pixels.shape
+    dtype = torch.int16 if pixels.dtype == torch.uint8 else torch.int32
+    sums = pixels.new_zeros(count, (rows + 1) // 2, (columns + 1) // 2, 3, dtype=dtype)
+    for top in (0, 1):
+        for left in (0, 1):
+            corner = pixels[:, top::2, left::2]
+            sums[:, top * (rows % 2) :, left * (columns % 2) :] += corner
+    return sums

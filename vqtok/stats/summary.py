@@ -2,72 +2,72 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vqtok.models.catalog import name_of
-from vqtok.models.file import ModelInfo
 from vqtok.stats.usage import CodebookUsage
-from vqtok.tokens.file import TokenInfo
+from vqtok.tokens.info import ModelName, Preprocessing
 
-QUALITY_FIGURES = ("mse", "psnr", "ssim", "ms_ssim")
+QUALITY_FIGURES = ("mse", "psnr", "ssim", "ms_ssim", "lpips")
 
 
 class ImageRow(NamedTuple):
     name: str
     width: int
     height: int
-    tokens: int
-    codes_used: int
+    tokens: int | None = None
+    codes_used: int | None = None
     mse: float | None = None
     psnr: float | None = None
     ssim: float | None = None
     ms_ssim: float | None = None
+    lpips: float | None = None
 
 
-def measure_image(
-    name: str, original: np.ndarray, grid: np.ndarray, decoded: np.ndarray
-) -> ImageRow:
-    from vqtok.stats import quality as metrics  # token statistics alone should not wait for torch
-
-    error = metrics.mse(original, decoded)
-    return grid_row(name, original.shape[1], original.shape[0], grid)._replace(
-        mse=error,
-        psnr=metrics.psnr(error),
-        ssim=metrics.ssim(original, decoded),
-        ms_ssim=metrics.ms_ssim(original, decoded),
-    )
-
-
-def grid_row(name: str, width: int, height: int, grid: np.ndarray) -> ImageRow:
-    return ImageRow(name, width, height, grid.size, len(np.unique(grid)))
-
-
+@dataclass
 class Statistics:
-    def __init__(self, model: ModelInfo | TokenInfo, path: Path | None = None) -> None:
-        """`path` is the model's file, if it is at hand."""
-        shape = model.config if isinstance(model, ModelInfo) else model
-        self.model = name_of(model) if isinstance(model, ModelInfo) else model.model
-        self.path = path
-        self.stride = shape.stride
-        self.usage = CodebookUsage(shape.codebook_size)
-        self.rows: list[ImageRow] = []
+    """Another tokenizer's reconstructions have no stride and no usage."""
 
-    def add(self, row: ImageRow, grid: np.ndarray) -> None:
-        self.rows.append(row)
-        self.usage.add(grid)
+    model: ModelName
+    stride: int | None = None
+    usage: CodebookUsage | None = None
+    realism: float | None = None
+    path: Path | None = None  # of the model's file, if it is at hand
+    rows: list[ImageRow] = field(default_factory=list)
+    pixels: int = 0
+    preprocessing: set[Preprocessing] = field(default_factory=set)
+
+    def add(
+        self,
+        name: str,
+        size: tuple[int, int],
+        grids: np.ndarray | None,
+        errors: Iterable[float | None] = (),
+    ) -> None:
+        """`grids` is (views, h, w), and `errors` are in the order of QUALITY_FIGURES."""
+        tokens = codes = None
+        if self.usage and grids is not None:
+            self.usage.add(grids)
+            self.pixels += len(grids) * size[0] * size[1]
+            tokens, codes = grids.size, _distinct(grids)
+        self.rows.append(ImageRow(name, *size, tokens, codes, *errors))
 
     def figures(self) -> dict[str, Any]:
         """Errors are per image, then averaged over the images that are large enough for them."""
-        pixels = sum(row.width * row.height for row in self.rows)
-        return {
-            "images": len(self.rows),
-            **self.usage.figures(),
-            "bits_per_pixel": bits_per_pixel(self.usage.tokens, len(self.usage.counts), pixels),
-            **{name: mean(getattr(row, name) for row in self.rows) for name in QUALITY_FIGURES},
-        }
+        figures: dict[str, Any] = {"images": len(self.rows), "realism": self.realism}
+        if self.usage:
+            rate = bits_per_pixel(self.usage.tokens, len(self.usage.counts), self.pixels)
+            figures |= {**self.usage.figures(), "bits_per_pixel": rate}
+        return figures | {n: mean(getattr(row, n) for row in self.rows) for n in QUALITY_FIGURES}
+
+    def resizing(self) -> dict[str, Any]:
+        """The size and filter, where all the images share them."""
+        made = {(p.resize, p.filter if p.resize else None, p.buckets) for p in self.preprocessing}
+        size, filter, buckets = made.pop() if len(made) == 1 else (None, None, False)
+        return {"size": size, "filter": filter, "buckets": buckets}
 
     def by_psnr(self) -> list[int]:
         """Indices of the measured rows, worst first."""
@@ -82,3 +82,9 @@ def bits_per_pixel(tokens: int, codebook_size: int, pixels: int) -> float | None
 def mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return math.fsum(known) / len(known) if known else None
+
+
+def _distinct(grids: np.ndarray) -> int:
+    """Several times as fast as numpy.unique, on small grids and large."""
+    ordered = np.sort(grids, axis=None)
+    return 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))

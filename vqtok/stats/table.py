@@ -8,20 +8,27 @@ from typing import Any
 
 from vqtok.errors import UsageError
 from vqtok.files.atomic import check_output, write_bytes
-from vqtok.images.read import IMAGE_SUFFIXES
-from vqtok.jobs.stats import Measurement
+from vqtok.images.opening import IMAGE_SUFFIXES
+from vqtok.sources.kinds import CONTAINER_SUFFIXES
+from vqtok.sources.metadata import TABLE_NAMES
+from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import ImageRow
+from vqtok.tokens.collection import PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES
 
 _HEADLINES = {
     "stride": ("Stride", "{}"),
     "images": ("Images", "{:,}"),
+    "size": ("Size", "{}"),
+    "filter": ("Filter", "{}"),
+    "realism": ("Realism", "{:g}"),
     "tokens": ("Tokens", "{:,}"),
     "bits_per_pixel": ("Bits per pixel", "{:.4f}"),
     "psnr": ("PSNR", "{:.2f} dB"),
     "mse": ("MSE", "{:.6f}"),
     "ssim": ("SSIM", "{:.4f}"),
     "ms_ssim": ("MS-SSIM", "{:.4f}"),
+    "lpips": ("LPIPS", "{:.4f}"),
     "codebook_size": ("Codebook size", "{:,}"),
     "codes_used": ("Codes used", "{:,}"),
     "utilization": ("Utilization", "{:.1%}"),
@@ -35,6 +42,8 @@ CURVES = {
     "reconstruction_loss": "Reconstruction loss",
     "codebook_loss": "Codebook loss",
     "commitment_loss": "Commitment loss",
+    "lpips": "LPIPS at realism 1",
+    "critic_loss": "Discriminator loss",
     "psnr": "PSNR (dB)",
     "quantization_error": "‖q − z‖²",
     "norm_ratio": "‖q‖/‖z‖",
@@ -48,9 +57,9 @@ def headline_rows(models: list[dict[str, Any]]) -> list[tuple[str, list[str]]]:
     """A label and one cell for each model. Rows that say nothing are left out."""
     rows = []
     for key, (label, pattern) in _HEADLINES.items():
-        values = [figures.get(key) for figures in models]
+        values = [_size_text(m) if key == "size" else m.get(key) for m in models]
         is_bound = key.endswith("_utilization")
-        if any(value is not None and not (is_bound and value > 0.99) for value in values):
+        if any(v is not None and not (is_bound and float(v) > 0.99) for v in values):
             rows.append((label, ["-" if v is None else pattern.format(v) for v in values]))
     return rows
 
@@ -74,18 +83,30 @@ def write_csv(
     check_stats_output(Path(path), measurement.inputs, force=force)
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["model", *ImageRow._fields])
+    writer.writerow(["model", *ImageRow._fields, "realism"])
     for statistics in measurement.measured:
         model = _as_text(statistics.model.name)
-        writer.writerows((model, _as_text(row.name), *row[1:]) for row in statistics.rows)
-    write_bytes(Path(path), text.getvalue().encode(errors="backslashreplace"))
+        writer.writerows(
+            (model, _as_text(row.name), *row[1:], statistics.realism) for row in statistics.rows
+        )
+    write_bytes(Path(path), text.getvalue().encode(errors="backslashreplace"), replace=force)
 
 
 def check_stats_output(path: Path, inputs: list[Path], *, force: bool) -> None:
     # By extension, so that a slip with --force cannot land on an image inside an input folder.
-    if path.suffix.lower() in IMAGE_SUFFIXES | {*TOKEN_SUFFIXES, ".tar"}:
-        raise UsageError(f"{path}: has the extension of an input. End it in .html, .csv or .json.")
+    endings = (*IMAGE_SUFFIXES, *TOKEN_SUFFIXES, *CONTAINER_SUFFIXES)
+    if path.name.lower().endswith(endings) or path.name.lower() in (*TABLE_NAMES, PACK_INDEX):
+        raise UsageError(
+            f"{path}: is named like an input. Call it report.html, rows.csv or the like."
+        )
     check_output(path, force=force, inputs=inputs)
+
+
+def _size_text(figures: dict[str, Any]) -> str | None:
+    if not (size := figures.get("size")):
+        return None
+    text = str(size) if isinstance(size, int) else "x".join(map(str, size))
+    return text + " in buckets" * bool(figures.get("buckets"))
 
 
 def _as_text(cell: str) -> str:

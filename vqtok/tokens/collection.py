@@ -7,13 +7,15 @@ from pydantic import Field
 
 from vqtok.errors import VqtokError, reading
 from vqtok.files.atomic import write_bytes
-from vqtok.files.records import Part, Record
-from vqtok.models.config import CodebookSize, Stride
-from vqtok.tokens.file import ModelName, Positive, Preprocessing, TokenInfo
+from vqtok.files.records import CodebookSize, Part, Positive, Record, Stride
+from vqtok.tokens.info import ModelName, Preprocessing, TokenInfo
 
 PACK_INDEX = "vqtok-pack.json"
 FOLDER_RECORD = ".vqtok.json"
-_FLAGS = {"--size": "resize", "--background": "background", "--frame": "frame"}
+MODEL_FILE = "model.safetensors"
+_FLAGS = {"resize": "size"} | {
+    key: key for key in ("filter", "buckets", "crops", "flip", "background", "frame")
+}
 
 Layout = Literal["npy", "safetensors", "bare npy", "bare safetensors", "pack"]
 
@@ -25,34 +27,42 @@ class ShardEntry(Part):
 
 class Collection(Record):
     KIND: ClassVar[str] = "collection"
+    VERSION: ClassVar[int] = 2
 
     layout: Layout
     model: ModelName
     stride: Stride
     codebook_size: CodebookSize
     preprocessing: Preprocessing
-    # A token folder's: a hash of where its images were, to tell a changed image from a namesake.
+    # A hash of where its images were, to tell a changed image from a namesake. A pack of version
+    # 1 has none.
     inputs: str = ""
     # A pack's.
     finished: bool = True
     shards: tuple[ShardEntry, ...] = ()
+    classes: tuple[str, ...] = ()
+    splits: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
 
     def save(self, folder: Path) -> None:
         name = PACK_INDEX if self.layout == "pack" else FOLDER_RECORD
         write_bytes(folder / name, self.to_json().encode(), durable=True)
 
-    def check_same(self, found: "Collection | TokenInfo", where: object) -> None:
-        """Refuse to mix this job's tokens with ones made another way, naming the difference."""
+    def differences(self, found: "Collection | TokenInfo") -> list[str]:
         pairs: list[tuple[str, object, object]] = []
         if found.model.fingerprint != self.model.fingerprint:
             pairs.append(("model", found.model, self.model))
         if isinstance(found, Collection):
             pairs.append(("format", found.layout, self.layout))
-        for flag, key in _FLAGS.items():
-            old, new = (getattr(x.preprocessing, key) for x in (found, self))
-            pairs.append((flag, old or "none", new or "none"))
-        differences = [f"{name} {old}, not {new}" for name, old, new in pairs if old != new]
-        if differences:
+        if found.preprocessing != self.preprocessing:
+            for key, flag in _FLAGS.items():
+                old, new = (_as_typed(getattr(x.preprocessing, key)) for x in (found, self))
+                pairs.append((f"--{flag}", old, new))
+        return [f"{name} {old}, not {new}" for name, old, new in pairs if old != new]
+
+    def check_same(self, found: "Collection | TokenInfo", where: object) -> None:
+        """Refuse to mix this job's tokens with ones made another way, naming the difference."""
+        if differences := self.differences(found):
             raise VqtokError(
                 f"{where}: was made with {'; '.join(differences)}. "
                 "Use the same settings, or another -o."
@@ -65,3 +75,9 @@ def read_collection(folder: Path) -> Collection | None:
             if path.is_file():
                 return Collection.from_json(path.read_bytes(), path)
     return None
+
+
+def _as_typed(value: object) -> object:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "x".join(map(str, value)) if isinstance(value, tuple) else value or "none"

@@ -1,45 +1,137 @@
-"""A pack as a torch data set."""
+"""A pack as a torch data set, and batches of one shape from it."""
 
+import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
+from vqtok.distributed import host_team
+from vqtok.errors import UsageError
+from vqtok.sources.fields import caption_in
 from vqtok.tokens.file import Tokens
+from vqtok.tokens.info import Encoded
 from vqtok.tokens.pack import Pack
+from vqtok.tokens.shard import COLUMNS, ROWS
 
 
-class Sample(TypedDict):
-    tokens: torch.Tensor  # (h, w) int64, since torch's embedding rejects uint16
+class Item(TypedDict):
+    tokens: torch.Tensor  # (h, w) int64, plus the offset
     name: str
-    caption: str  # its .txt, else its .cls, else its .json, else ""
+    caption: str
+    label: int  # -1 if it has none
+    fields: NotRequired[dict[str, str]]
 
 
-class TokenDataset(Dataset[Sample]):
-    """Memory-mapped random access to a pack. Safe in a multi-worker DataLoader."""
+class TokenDataset(Dataset[Item]):
+    """Random access to a pack, one item a picture. Safe in a multi-worker DataLoader.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Of several views it serves `view`, or else one drawn with torch's generator. With `fields`,
+    each item has every stored field, empty where the sample lacks it.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        split: str | None = None,
+        offset: int = 0,
+        view: int | None = None,
+        fields: bool = False,
+    ) -> None:
         self._pack = Pack(Path(path))
-        self.codebook_size = self._pack.index.codebook_size
-        self.stride = self._pack.index.stride
-        self.model = self._pack.index.model
+        index = self._pack.index
+        self.codebook_size, self.stride, self.model = index.codebook_size, index.stride, index.model
+        self.classes, self.views = list(index.classes), index.preprocessing.views
+        self.offset, self.view = offset, view
+        if view is not None and not 0 <= view < self.views:
+            raise UsageError(f"{path}: has no view {view}. Choose one from 0 to {self.views - 1}.")
+        self._fields = dict.fromkeys(index.fields, "") if fields else None
+        if fields and not index.inputs:  # version 1 did not list its fields, and knew only these
+            self._fields = dict.fromkeys(("cls", "json", "txt"), "")
+        self._positions = self._pack.positions(split)
 
     def __len__(self) -> int:
-        return len(self._pack)
+        return len(self._positions)
 
-    def __getitem__(self, index: int) -> Sample:
-        tokens = self.read(index)
-        assert tokens.info
-        texts = tokens.info.texts
-        return {
-            "tokens": torch.from_numpy(tokens.grid.astype(np.int64)),
-            "name": tokens.info.source.name or "",
-            "caption": next((texts[key] for key in ("txt", "cls", "json") if key in texts), ""),
+    def __getitem__(self, index: int) -> Item:
+        encoded = self._pack.read(self._positions[index])
+        item: Item = {
+            "tokens": torch.from_numpy(np.add(self._view_of(encoded), self.offset, dtype=np.int64)),
+            "name": encoded.name,
+            "caption": caption_in(encoded.info.texts, or_else=True),
+            "label": self._pack.label_of(encoded.info),
         }
+        if self._fields is not None:
+            item["fields"] = self._fields | encoded.info.texts
+        return item
 
-    def read(self, index: int) -> Tokens:
-        """The sample with all its metadata: sizes, and every text in `info.texts`."""
-        return self._pack.read(index)
+    def read(self, index: int, view: int | None = None) -> Tokens:
+        """One view, by default the fixed or first, with all its metadata and no offset."""
+        encoded = self._pack.read(self._positions[index])
+        return Tokens(encoded.grids[(self.view or 0) if view is None else view], encoded.info)
+
+    def shapes(self) -> np.ndarray:
+        """(N, 2): each item's rows and columns."""
+        return self._pack.table()[:, [ROWS, COLUMNS]][self._positions]
+
+    def _view_of(self, encoded: Encoded) -> np.ndarray:
+        if self.view is None and self.views > 1:
+            return encoded.grids[int(torch.randint(self.views, (), device="cpu"))]
+        return encoded.grids[self.view or 0]
+
+
+class BucketSampler(Sampler[list[int]]):
+    """A DataLoader's `batch_sampler`, whose every batch holds grids of one shape.
+
+    In a distributed program every rank gets as many batches as the others: a few are repeated,
+    or left out with `drop_last`. Call `set_epoch` before each epoch for a new order.
+    """
+
+    def __init__(
+        self,
+        dataset: TokenDataset,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        team = host_team()
+        self.rank = team.rank if rank is None else rank
+        self.world_size = team.size if world_size is None else world_size
+        if batch_size < 1 or not 0 <= self.rank < self.world_size:
+            raise UsageError("batch_size must be at least 1, and rank below world_size.")
+        self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
+        self.seed, self.epoch = seed, 0
+        shapes = dataset.shapes()
+        keys = shapes[:, 0] << 32 | shapes[:, 1]
+        order = keys.argsort(kind="stable")
+        self._buckets = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        batches = sum(self._divided(len(bucket), self.batch_size) for bucket in self._buckets)
+        return self._divided(batches, self.world_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rng, size = np.random.default_rng([self.seed, self.epoch]), self.batch_size
+        batches = []
+        for bucket in self._buckets:
+            members = rng.permutation(bucket) if self.shuffle else bucket
+            count = self._divided(len(bucket), size)
+            batches += [members[n * size : (n + 1) * size] for n in range(count)]
+        order = rng.permutation(len(batches)) if self.shuffle else np.arange(len(batches))
+        for number in np.resize(order, len(self) * self.world_size)[self.rank :: self.world_size]:
+            yield batches[number].tolist()
+
+    def _divided(self, count: int, parts: int) -> int:
+        return count // parts if self.drop_last else math.ceil(count / parts)

@@ -5,88 +5,35 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
 
 import numpy as np
-from pydantic import Field, StrictInt
 
-from vqtok.errors import UsageError, VqtokError, reading
-from vqtok.files.atomic import check_output, write_bytes
-from vqtok.files.npy import open_array
-from vqtok.files.records import (
-    INTEGER_DTYPES,
-    Part,
-    Record,
-    damaged,
-    map_tensors,
-    open_safetensors,
-    safetensors_bytes,
-)
-from vqtok.images.read import ReadOptions
+from vqtok.errors import UsageError, VqtokError, damaged, reading
+from vqtok.files.atomic import check_output, fitted, write_bytes
+from vqtok.files.npy import read_header
+from vqtok.files.records import INTEGER_DTYPES, locate_tensors, open_safetensors, safetensors_bytes
 from vqtok.limits import MAX_PIXELS, check_pixels
-from vqtok.models.config import CodebookSize, Stride
+from vqtok.tokens.info import TokenInfo
 
 TOKEN_SUFFIXES = (".npy", ".safetensors")
 _SMALLEST_STRIDE = 4
-
-Positive = Annotated[StrictInt, Field(ge=1)]
-
-
-class Preprocessing(Part):
-    resize: Positive | None = None
-    crop: Literal["centre"] | None = None
-    background: str = "#ffffff"
-    frame: Positive = 1
-
-    @classmethod
-    def of(cls, options: ReadOptions) -> "Preprocessing":
-        crop: Literal["centre"] | None = "centre" if options.size else None
-        return cls(
-            resize=options.size, crop=crop, background=options.background, frame=options.frame
-        )
-
-
-class Source(Part):
-    name: str | None = None
-    width: Positive
-    height: Positive
-    frames: Positive = 1
-    sha256: str
-
-
-class ModelName(Part):
-    name: str
-    fingerprint: str
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.fingerprint[:12]})"
-
-
-class TokenInfo(Record):
-    """`width` and `height` are those of the picture encoded, which `decode` returns."""
-
-    KIND: ClassVar[str] = "tokens"
-
-    width: Positive
-    height: Positive
-    stride: Stride
-    codebook_size: CodebookSize
-    model: ModelName
-    source: Source
-    preprocessing: Preprocessing
-    texts: dict[str, str] = Field(default_factory=dict)
-
-    @property
-    def grid_shape(self) -> tuple[int, int]:
-        return -(-self.height // self.stride), -(-self.width // self.stride)
+# A row this long, or any longer square, is more likely a whole picture than one line of it.
+_SHORTEST_SEQUENCE = 256
+_MOST_METADATA_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """An (h, w) integer grid. `info` is None for a bare grid, which names no model."""
+    """An (h, w) int64 grid. `info` is None for a bare grid, which names no model."""
 
     grid: np.ndarray
     info: TokenInfo | None = None
+
+    def __post_init__(self) -> None:
+        # In the stored uint16, adding a vocabulary's offset would wrap around.
+        grid = np.asarray(self.grid)
+        is_whole = grid.dtype.kind in "iu"
+        object.__setattr__(self, "grid", grid.astype(np.int64, copy=False) if is_whole else grid)
 
     def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.grid, dtype=dtype, copy=copy)
@@ -95,35 +42,41 @@ class Tokens:
         self, path: str | os.PathLike[str], *, bare: bool = False, force: bool = False
     ) -> None:
         """Write the format that the extension names. `bare` leaves the metadata out."""
-        path = Path(path)
+        path, grid = Path(path), self.grid
         check_token_suffix(path)
         check_output(path, force=force)
-        grid = self.grid
+        check_integers(path, grid)
         if self.info:
-            self.check(path)
+            check_grid(path, grid, self.info)
             grid = grid.astype(token_dtype(self.info.codebook_size))
-        info = None if bare else self.info
-        if path.suffix.lower() == ".safetensors":
-            write_bytes(path, safetensors_bytes({"tokens": grid}, info))
-            return
-        file = io.BytesIO()
-        np.save(file, np.ascontiguousarray(grid), allow_pickle=False)
-        if info:
-            np.save(file, np.frombuffer(info.to_json().encode(), np.uint8))
-        write_bytes(path, file.getvalue())
+        elif grid.min() >= 0 and grid.max() < 1 << 32:
+            grid = grid.astype(token_dtype(int(grid.max()) + 1))
+        write_tokens(path, grid, None if bare else self.info, replace=force)
 
-    def check(self, name: object, max_pixels: int | None = None) -> None:
-        """Refuse a grid that disagrees with its own metadata."""
-        if self.info is None:
-            return
-        if self.grid.shape != self.info.grid_shape:
-            raise VqtokError(
-                f"{name}: the metadata describes a grid of shape {self.info.grid_shape}, but it "
-                f"has {self.grid.shape}. Encode it again, or decode the bare grid with -m."
-            )
-        if max_pixels:
-            check_pixels(name, self.info.width, self.info.height, max_pixels)
-        check_values(name, self.grid, self.info.codebook_size)
+
+def write_tokens(path: Path, grid: np.ndarray, info: TokenInfo | None, *, replace: bool) -> None:
+    if path.suffix.lower() == ".safetensors":
+        write_bytes(path, safetensors_bytes({"tokens": grid}, info), replace=replace)
+        return
+    file = io.BytesIO()
+    np.save(file, np.ascontiguousarray(grid), allow_pickle=False)
+    if info:
+        np.save(file, np.frombuffer(info.to_json().encode(), np.uint8))
+    write_bytes(path, file.getvalue(), replace=replace)
+
+
+def check_grid(
+    name: object, grid: np.ndarray, info: TokenInfo, max_pixels: int | None = None
+) -> None:
+    """Refuse a grid that disagrees with its own metadata."""
+    if grid.shape != info.grid_shape:
+        raise VqtokError(
+            f"{name}: the metadata describes a grid of shape {info.grid_shape}, but it "
+            f"has {grid.shape}. Encode it again, or decode the bare grid with -m."
+        )
+    if max_pixels:
+        check_pixels(name, info.width, info.height, max_pixels)
+    check_values(name, grid, info.codebook_size)
 
 
 def token_dtype(codebook_size: int) -> np.dtype:
@@ -151,31 +104,31 @@ def _not_integers(name: object, dtype: object) -> VqtokError:
     )
 
 
-def check_values(name: object, grids: np.ndarray, codebook_size: int) -> None:
-    """Refuse (h, w) or (N, h, w) tokens that are not indices into the codebook."""
+def check_values(name: object, grids: np.ndarray, codebook_size: int, offset: int = 0) -> None:
+    """Refuse (..., h, w) tokens that are not indices into the codebook, plus `offset`."""
     check_integers(name, grids)
-    if int(grids.min()) >= 0 and int(grids.max()) < codebook_size:
+    end = offset + codebook_size
+    if int(grids.min()) >= offset and int(grids.max()) < end:
         return
     batch = grids.reshape(-1, *grids.shape[-2:])
-    where = np.unravel_index(((batch < 0) | (batch >= codebook_size)).argmax(), batch.shape)
+    where = np.unravel_index(((batch < offset) | (batch >= end)).argmax(), batch.shape)
     raise VqtokError(
         f"{name}: sample {where[0]}, row {where[1]}, column {where[2]} holds {batch[where]}, "
-        f"outside 0..{codebook_size - 1}. Remove special tokens or offsets, or check the model."
+        f"outside {offset}..{end - 1}. Remove special tokens, or check --offset and the model."
     )
 
 
 def load_tokens(path: str | os.PathLike[str], *, max_pixels: int = MAX_PIXELS) -> Tokens:
     """Read one grid from a .npy or .safetensors file."""
-    array, info = read_token_array(Path(path), max_pixels=max_pixels)
+    array, info = read_token_file(Path(path), max_pixels)
     if array.ndim != 2:
-        raise VqtokError(f"{path}: holds {len(array)} grids, not one. Use decode_files for it.")
+        raise VqtokError(f"{path}: has shape {array.shape}, not (h, w). Use decode_files for it.")
+    _check_size(path, array, max_pixels)
     return Tokens(np.array(array), info)
 
 
-def read_token_array(
-    path: Path, shape: tuple[int, int] | None = None, max_pixels: int = MAX_PIXELS
-) -> tuple[np.ndarray, TokenInfo | None]:
-    """A memory-mapped (h, w) grid or (N, h, w) batch. `shape` folds flat sequences."""
+def read_token_file(path: Path, max_pixels: int | None) -> tuple[np.ndarray, TokenInfo | None]:
+    """Integers of any shape, or one grid that agrees with its metadata."""
     if path.suffix.lower() not in TOKEN_SUFFIXES:
         raise VqtokError(
             f"{path}: not a token file. Give a .npy or .safetensors file; images go to encode."
@@ -183,41 +136,67 @@ def read_token_array(
     array, info = _read_npy(path) if path.suffix.lower() == ".npy" else _read_safetensors(path)
     check_integers(path, array)
     if info:
-        Tokens(array, info).check(path, max_pixels)
-        if shape and shape != array.shape:
-            raise VqtokError(f"{path}: records its own shape, {array.shape}. Leave --shape out.")
-        return array, info
+        check_grid(path, array, info, max_pixels)
+    return array, info
+
+
+def as_grids(
+    name: object, array: np.ndarray, shape: tuple[int, int] | None, max_pixels: int
+) -> np.ndarray:
+    """A bare array as one (h, w) grid or an (N, h, w) batch. `shape` folds flat sequences."""
+    length = array.shape[-1] if array.ndim else 0
     if shape and array.shape[-2:] != shape:
-        if array.ndim not in (1, 2) or array.shape[-1] != math.prod(shape):
+        if length != math.prod(shape):
             raise VqtokError(
-                f"{path}: shape {array.shape} does not fold into {shape[0]}x{shape[1]} grids of "
+                f"{name}: shape {array.shape} does not fold into {shape[0]}x{shape[1]} grids of "
                 f"{math.prod(shape):,} tokens. Correct --shape, or remove start and end tokens."
             )
         array = array.reshape(*array.shape[:-1], *shape)
-    if array.ndim == 4 and array.dtype == np.uint8:
-        raise VqtokError(f"{path}: holds uint8 images of shape {array.shape}. Give it to encode.")
-    if array.ndim not in (2, 3):
-        raise VqtokError(
-            f"{path}: shape {array.shape} is neither a grid (h, w) nor a batch (N, h, w). "
-            "For a flat sequence, pass --shape HxW."
+    elif array.ndim == 4 and array.dtype == np.uint8 and not shape:
+        raise VqtokError(f"{name}: holds uint8 images of shape {array.shape}. Give it to encode.")
+    elif array.ndim < 2:
+        raise VqtokError(f"{name}: shape {array.shape} is a flat sequence. Pass --shape HxW.")
+    _check_size(name, array, max_pixels)
+    side = math.isqrt(length)
+    if not shape and length >= _SHORTEST_SEQUENCE and side**2 == length:
+        raise UsageError(
+            f"{name}: each row of shape {array.shape} could be a whole picture. Pass --shape "
+            f"{side}x{side} if it is, or --shape {array.shape[-2]}x{length} for wide grids."
         )
-    rows, columns = array.shape[-2:]
-    check_pixels(path, columns * _SMALLEST_STRIDE, rows * _SMALLEST_STRIDE, max_pixels)
-    return array, None
+    return array if array.ndim == 2 else array.reshape(-1, *array.shape[-2:])
+
+
+def sidecar_path(path: Path) -> Path:
+    """Where a token folder keeps a bare grid's metadata."""
+    return path.with_name(fitted(f".{path.name}", ".json"))
+
+
+def read_sidecar(path: Path) -> TokenInfo | None:
+    sidecar = sidecar_path(path)
+    if not os.path.exists(sidecar):
+        return None
+    with reading(sidecar):
+        return TokenInfo.from_json(sidecar.read_bytes(), sidecar)
+
+
+def _check_size(name: object, grids: np.ndarray, max_pixels: int) -> None:
+    rows, columns = grids.shape[-2:]
+    check_pixels(name, columns * _SMALLEST_STRIDE, rows * _SMALLEST_STRIDE, max_pixels)
 
 
 def _read_npy(path: Path) -> tuple[np.ndarray, TokenInfo | None]:
-    array = open_array(path)
     with reading(path), path.open("rb") as file:
-        file.seek(array.offset + array.nbytes)
-        if not file.peek(1):
-            return array, None
-        try:
-            np.lib.format.read_magic(file)
-            np.lib.format.read_array_header_1_0(file)
-        except Exception:  # the header is parsed as Python, which fails in many ways
-            raise damaged(path, "what follows the grid is not vqtok metadata") from None
-        return array, TokenInfo.from_json(file.read(32 << 20), path)
+        size = os.fstat(file.fileno()).st_size
+        place, info = read_header(file, size, path), None
+        if place.end < size:
+            file.seek(place.end)
+            trailer = file.read(_MOST_METADATA_BYTES)
+            if not trailer.startswith(np.lib.format.MAGIC_PREFIX):
+                raise damaged(path, "what follows the grid is not vqtok metadata")
+            info = TokenInfo.from_json(
+                trailer[10 + int.from_bytes(trailer[8:10], "little") :], path
+            )
+    return place.load(path), info
 
 
 def _read_safetensors(path: Path) -> tuple[np.ndarray, TokenInfo | None]:
@@ -233,4 +212,4 @@ def _read_safetensors(path: Path) -> tuple[np.ndarray, TokenInfo | None]:
                 f"{path}: holds {len(integers)} integer tensors. "
                 "Keep exactly one, or name the grid 'tokens'."
             )
-        return map_tensors(path, ["tokens" if "tokens" in integers else integers[0]])[0], info
+    return locate_tensors(path)["tokens" if "tokens" in integers else integers[0]].load(path), info

@@ -1,102 +1,22 @@
-"""Packs: many grids in a few memory-mapped safetensors shards, listed by an index."""
+"""Packs: many grids in a few shards, listed by an index."""
 
-import hashlib
-import math
 import operator
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from vqtok.errors import VqtokError
-from vqtok.files.records import Record, damaged, map_tensors, open_safetensors, safetensors_bytes
-from vqtok.tokens.collection import PACK_INDEX, ShardEntry, read_collection
-from vqtok.tokens.file import TokenInfo, Tokens
+from vqtok.errors import UsageError, VqtokError, damaged
+from vqtok.sources.labels import SPLITS, split_named
+from vqtok.tokens.collection import PACK_INDEX, read_collection
+from vqtok.tokens.info import Encoded, TokenInfo
+from vqtok.tokens.shard import NAME_HASH, SPLIT, Shard
 
-_TENSORS = {"tokens": ("U16", "U32"), "records": ("U8",), "offsets": ("I64",)}
-# Each mapping holds a file descriptor, and macOS allows 256 by default.
-_OPEN_SHARDS = 64
-
-
-class ShardInfo(Record):
-    KIND: ClassVar[str] = "shard"
-
-
-def build_shard(number: int, samples: Iterable[Tokens]) -> tuple[ShardEntry, bytes] | None:
-    """Named by its contents, so a rerun never overwrites a shard that an index still lists."""
-    grids, records = [], []
-    for tokens in samples:
-        assert tokens.info
-        grids.append(tokens.grid.ravel())
-        records.append(np.frombuffer(tokens.info.to_json().encode(), np.uint8))
-    if not grids:
-        return None
-    lengths = [(0, 0), *((len(g), len(r)) for g, r in zip(grids, records, strict=True))]
-    tensors = {
-        "tokens": np.concatenate(grids),
-        "records": np.concatenate(records),
-        "offsets": np.cumsum(lengths, 0, dtype=np.int64),
-    }
-    data = safetensors_bytes(tensors, ShardInfo())
-    return ShardEntry(file=shard_name(number, data), samples=len(grids)), data
-
-
-def shard_name(number: int, data: bytes) -> str:
-    return f"shard-{number:05}-{hashlib.sha256(data).hexdigest()[:12]}.safetensors"
-
-
-class Shard:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with open_safetensors(path) as (file, metadata):
-            ShardInfo.from_json(metadata or "", path)
-            names = file.keys()
-            for name, dtypes in _TENSORS.items():
-                if name not in names or file.get_slice(name).get_dtype() not in dtypes:
-                    raise damaged(path, f"it lacks a valid '{name}' tensor")
-        self._tokens, self._records, self._offsets = map_tensors(path, _TENSORS)
-        offsets, ends = self._offsets, [self._tokens.size, self._records.size]
-        if not (
-            (self._tokens.ndim, self._records.ndim, offsets.shape[1:]) == (1, 1, (2,))
-            and offsets[[0, -1]].tolist() == [[0, 0], ends]
-            and (offsets[1:] > offsets[:-1]).all()
-        ):
-            raise damaged(path, "its offsets do not fit its tokens")
-
-    def __len__(self) -> int:
-        return len(self._offsets) - 1
-
-    def info(self, row: int) -> TokenInfo:
-        record = self._records[slice(*self._offsets[row : row + 2, 1])]
-        return TokenInfo.from_json(record.tobytes(), self.path)
-
-    def read(self, row: int) -> Tokens:
-        info, flat = self.info(row), self._tokens[slice(*self._offsets[row : row + 2, 0])]
-        if flat.size != math.prod(info.grid_shape):
-            raise damaged(self.path, f"sample {row} disagrees with its recorded size")
-        tokens = Tokens(flat.reshape(info.grid_shape).copy(), info)
-        tokens.check(f"{self.path}[{row}]")
-        return tokens
-
-
-class OpenShards:
-    """The most recently used shards. Mappings are not pickled, so each worker makes its own."""
-
-    def __init__(self) -> None:
-        self._shards: dict[Path, Shard] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OpenShards, ()
-
-    def get(self, path: Path) -> Shard:
-        shard = self._shards.pop(path) if path in self._shards else Shard(path)
-        self._shards[path] = shard
-        for stale in list(self._shards)[:-_OPEN_SHARDS]:
-            self._shards.pop(stale, None)
-        return shard
+# Where the source has no splits: of every 20 names, 18 train, one validates and one tests.
+_HASHED_SPLITS = np.array([0] * 18 + [1, 2])
 
 
 class Pack:
@@ -113,23 +33,58 @@ class Pack:
                 f"{folder}: the pack is unfinished. Run the same encode --pack command again."
             )
         self.folder, self.index = folder, index
-        self._paths = [folder / entry.file for entry in index.shards]
-        for path in self._paths:
-            if not path.is_file():
-                raise damaged(folder, f"{path.name} is missing")
+        for entry in index.shards:
+            if not (folder / entry.file).is_file():
+                raise damaged(folder, f"{entry.file} is missing")
         self._starts = [0, *accumulate(entry.samples for entry in index.shards)]
-        self._open = OpenShards()
+        self._labels = {name: number for number, name in enumerate(index.classes)}
+        self._shards: dict[int, Shard] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shards": {}}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def read(self, position: int) -> Tokens:
-        position = range(self._starts[-1])[operator.index(position)]
+    def __iter__(self) -> Iterator[Encoded]:
+        return map(self.read, range(len(self)))
+
+    def read(self, position: int) -> Encoded:
+        position = range(len(self))[operator.index(position)]
         number = bisect_right(self._starts, position) - 1
-        shard = self._open.get(self._paths[number])
-        if len(shard) != self.index.shards[number].samples:
-            raise damaged(shard.path, "it holds another number of samples than the index says")
-        tokens = shard.read(position - self._starts[number])
-        assert tokens.info
-        self.index.check_same(tokens.info, shard.path)
-        return tokens
+        shard = self._shard(number)
+        encoded = shard.read(position - self._starts[number])
+        self.index.check_same(encoded.info, shard.path)
+        return encoded
+
+    def label_of(self, info: TokenInfo) -> int:
+        """-1 if it has none."""
+        return info.label if isinstance(info.label, int) else self._labels.get(info.label or "", -1)
+
+    def table(self) -> np.ndarray:
+        """A row for each sample, with the columns that `shard` names."""
+        return np.concatenate([self._shard(n).table() for n in range(len(self.index.shards))])
+
+    def positions(self, split: str | None) -> range | np.ndarray:
+        """Those of a split's samples. Beside others that have one, no split means train."""
+        if split is None:
+            return range(len(self))
+        available = self.index.splits or SPLITS
+        if (name := split_named(split)) not in available:
+            raise UsageError(
+                f"{self.folder}: has no split '{split}', only {', '.join(available)}. "
+                "Choose one of those, or leave the split out."
+            )
+        table = self.table()
+        hashed = _HASHED_SPLITS[table[:, NAME_HASH] % len(_HASHED_SPLITS)]
+        splits = table[:, SPLIT].clip(0) if self.index.splits else hashed
+        return np.flatnonzero(splits == SPLITS.index(name))
+
+    def _shard(self, number: int) -> Shard:
+        if number not in self._shards:
+            entry = self.index.shards[number]
+            shard = Shard(self.folder / entry.file)
+            if len(shard) != entry.samples:
+                raise damaged(shard.path, "it holds another number of samples than the index says")
+            self._shards[number] = shard
+        return self._shards[number]

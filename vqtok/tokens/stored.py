@@ -1,24 +1,35 @@
 """Tokens wherever they are stored: in files, folder trees or packs."""
 
-import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from vqtok.errors import VqtokError, reading
+from vqtok.errors import UsageError, VqtokError
+from vqtok.limits import MAX_PIXELS
+from vqtok.sources.inputs import input_names, walk
+from vqtok.sources.names import kind_of
 from vqtok.sources.sample import suffix_of
-from vqtok.sources.scan import input_names, walk
-from vqtok.tokens.collection import PACK_INDEX
-from vqtok.tokens.file import TOKEN_SUFFIXES, TokenInfo, Tokens, read_token_array
+from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX
+from vqtok.tokens.file import TOKEN_SUFFIXES, as_grids, read_sidecar, read_token_file, sidecar_path
+from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
+
+
+class GridOptions(NamedTuple):
+    """How to read what a generator wrote."""
+
+    shape: tuple[int, int] | None = None
+    offset: int = 0
+    max_pixels: int = MAX_PIXELS
 
 
 class StoredTokens(NamedTuple):
     name: str  # relative path within the job
-    label: str  # where a user would look for it
-    grids: np.ndarray  # (h, w), or (N, h, w) for a bare batch
+    place: str  # where a user would look for it
+    grids: np.ndarray  # (h, w), or (N, h, w) for a bare batch or a sample's views
     info: TokenInfo | None
     pack: Path | None = None
     sidecar: TokenInfo | None = None  # what a token folder recorded about a bare grid
@@ -27,27 +38,35 @@ class StoredTokens(NamedTuple):
     def origin(self) -> TokenInfo | None:
         return self.info or self.sidecar
 
-    def samples(self) -> Iterator[Tokens]:
-        for grid in self.grids.reshape(-1, *self.grids.shape[-2:]):
-            yield Tokens(grid, self.info)
+    @property
+    def batch(self) -> np.ndarray:
+        return self.grids.reshape(-1, *self.grids.shape[-2:])
+
+    def size(self, stride: int) -> tuple[int, int]:
+        """(width, height) when decoded."""
+        if self.info:
+            return self.info.width, self.info.height
+        return self.grids.shape[-1] * stride, self.grids.shape[-2] * stride
 
 
 def find_tokens(
-    paths: Sequence[Path], shape: tuple[int, int] | None, max_pixels: int
+    paths: Sequence[Path], options: GridOptions, passed_over: Counter[str]
 ) -> Iterator[StoredTokens | VqtokError]:
-    """An unreadable file is yielded as its error, so that a job can name it and go on."""
+    """What is unreadable is yielded as its error, so that a job can name it and go on."""
     found = False
-    for name, path in token_paths(paths):
+    for name, path in _token_paths(paths, passed_over):
         found = True
-        if path.is_dir():
-            yield from _pack_tokens(Pack(path), name)
-            continue
-        try:
-            grids, info = read_token_array(path, shape, max_pixels)
-            sidecar = None if info else read_sidecar(path, grids)
-            yield StoredTokens(name, str(path), grids, info, sidecar=sidecar)
-        except VqtokError as error:
-            yield error
+        if isinstance(path, VqtokError):
+            yield path
+        elif path.is_dir():
+            yield from _pack_tokens(Pack(path), name, options)
+        else:
+            try:
+                yield _file_tokens(path, name, options)
+            except UsageError:
+                raise
+            except VqtokError as error:
+                yield error
     if not found:
         raise VqtokError(
             f"{', '.join(map(str, paths))}: no token files found. "
@@ -55,7 +74,9 @@ def find_tokens(
         )
 
 
-def token_paths(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+def _token_paths(
+    paths: Sequence[Path], passed_over: Counter[str]
+) -> Iterator[tuple[str, Path | VqtokError]]:
     """Each token file with its name, and each pack's folder with the prefix of its names."""
     for path, name in zip(paths, input_names(paths), strict=True):
         if not path.is_dir():
@@ -63,34 +84,53 @@ def token_paths(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
             continue
         for folder in walk(path, "" if len(paths) == 1 else f"{name}/"):
             if folder.problem:
-                raise VqtokError(folder.problem)
+                yield folder.prefix, VqtokError(folder.problem)
             if PACK_INDEX in folder.files:
                 yield folder.prefix, Path(folder.path)
                 continue
+            hidden = set(folder.hidden) - {FOLDER_RECORD}
             for file in folder.files:
-                if suffix_of(file) in TOKEN_SUFFIXES:
-                    yield folder.prefix + file, Path(folder.path, file)
+                if suffix_of(file) not in TOKEN_SUFFIXES:
+                    passed_over[kind_of(file)] += 1
+                    continue
+                if hidden:
+                    hidden.discard(sidecar_path(Path(file)).name)
+                yield folder.prefix + file, Path(folder.path, file)
+            passed_over.update(["hidden"] * len(hidden))
 
 
-def sidecar_path(path: Path) -> Path:
-    """Where a token folder keeps a bare grid's metadata."""
-    return path.with_name(f".{path.name}.json")
+def _file_tokens(path: Path, name: str, options: GridOptions) -> StoredTokens:
+    array, info = read_token_file(path, options.max_pixels)
+    if info:
+        _refuse_options(path, array.shape, options)
+        return StoredTokens(name, str(path), array, info)
+    sidecar = read_sidecar(path)
+    if sidecar and sidecar.grid_shape != array.shape:
+        sidecar = None  # the grid has since been replaced
+    shape = options.shape or (sidecar.grid_shape if sidecar else None)
+    grids = as_grids(path, array, shape, options.max_pixels)
+    return StoredTokens(name, str(path), grids, None, sidecar=sidecar)
 
 
-def read_sidecar(path: Path, grid: np.ndarray) -> TokenInfo | None:
-    """None if there is none, or if the grid has since been replaced by one of another shape."""
-    sidecar = sidecar_path(path)
-    if not os.path.exists(sidecar):
-        return None
-    with reading(sidecar):
-        info = TokenInfo.from_json(sidecar.read_bytes(), sidecar)
-    return info if info.grid_shape == grid.shape else None
-
-
-def _pack_tokens(pack: Pack, prefix: str) -> Iterator[StoredTokens]:
+def _pack_tokens(
+    pack: Pack, prefix: str, options: GridOptions
+) -> Iterator[StoredTokens | VqtokError]:
     for position in range(len(pack)):
-        tokens = pack.read(position)
-        assert tokens.info
-        name = tokens.info.source.name or f"{position:06}"
-        label = f"{pack.folder}/{name}"
-        yield StoredTokens(prefix + name, label, tokens.grid, tokens.info, pack.folder)
+        try:
+            grids, info = pack.read(position)
+            name = info.source.name or f"{position:06}"
+            place = f"{pack.folder}/{name}"
+            _refuse_options(pack.folder, info.grid_shape, options)
+        except VqtokError as error:
+            yield error
+            continue
+        yield StoredTokens(
+            prefix + name, place, grids[0] if len(grids) == 1 else grids, info, pack.folder
+        )
+
+
+def _refuse_options(place: object, shape: tuple[int, ...], options: GridOptions) -> None:
+    if options.shape and options.shape != shape:
+        raise VqtokError(f"{place}: records its own shape, {shape}. Leave --shape out.")
+    if options.offset:
+        raise VqtokError(f"{place}: was written by vqtok, with no offset. Leave --offset out.")

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import Image
 
-from vqtok.errors import VqtokError, reading
-from vqtok.files.atomic import atomic_write, write_bytes, writing
-from vqtok.files.records import Record, damaged, open_safetensors, safetensors_bytes
-from vqtok.models.catalog import MODEL_FILE
+from vqtok.errors import VqtokError, damaged, reading
+from vqtok.files.atomic import PARTIAL_FILES, remove, write_bytes, writing
+from vqtok.files.records import Record, open_safetensors, safetensors_bytes
+from vqtok.images.sheet import contact_sheet
+from vqtok.images.write import Stamp, write_picture
 from vqtok.models.file import StoredModel
 from vqtok.stats.log import LOG_FILE, read_log
+from vqtok.tokens.collection import MODEL_FILE, PACK_INDEX
 from vqtok.training.data import centre
 
 _SAMPLE_SIDE = 256
@@ -23,11 +24,14 @@ _SAMPLES = 8
 
 class CheckpointInfo(Record):
     KIND: ClassVar[str] = "checkpoint"
+    VERSION: ClassVar[int] = 2
 
     recipe: dict[str, Any]
     step: int = 0
     seconds: float = 0.0
-    data_signature: str
+    data_signature: str  # of the images' names
+    content_signature: str = ""  # of their bytes; version 1 has none
+    before: dict[str, Any] | None = None  # the validation figures of the model it started from
     base_fingerprint: str | None = None
     state_sha256: str = ""
 
@@ -50,6 +54,19 @@ class RunFolder:
                         f"{path}: already exists. Pass --resume to continue that run, --force to "
                         "start over (a finished model is kept), or choose another -o."
                     )
+
+    def tidy(self) -> None:
+        """Remove what a killed run was in the middle of writing."""
+        for path in self.path.glob(PARTIAL_FILES):
+            remove(path)
+
+    def check_replaceable(self) -> None:
+        """--force replaces a run, but not a pack's model, nor a picture of the user's."""
+        if (self.path / PACK_INDEX).exists():
+            raise VqtokError(f"{self.path}: is a pack. Give the run a folder of its own.")
+        for path in (self.samples, self.log):
+            if path.exists() and not (self.checkpoint.exists() or self.model.exists()):
+                raise VqtokError(f"{path}: is not from a vqtok run. Move it, or choose another -o.")
 
     def save_checkpoint(self, info: CheckpointInfo, state: dict[str, np.ndarray]) -> None:
         info = info.model_copy(update={"state_sha256": _checksum(state)})
@@ -95,15 +112,9 @@ class RunFolder:
         pairs = pairs[:_SAMPLES]
         side = min(_SAMPLE_SIDE, max(max(original.shape[:2]) for original, _ in pairs))
         zoom = _SAMPLE_SIDE // side
-        cell, columns = side * zoom + 4, min(2, len(pairs))
-        sheet = Image.new("RGB", (columns * 2 * cell, -(-len(pairs) // columns) * cell), "white")
-        for index, pair in enumerate(pairs):
-            row, column = divmod(index, columns)
-            for half, pixels in enumerate(pair):
-                patch = Image.fromarray(centre(pixels, side).repeat(zoom, 0).repeat(zoom, 1))
-                sheet.paste(patch, ((2 * column + half) * cell + 2, row * cell + 2))
-        with atomic_write(self.samples) as file:
-            sheet.save(file, "PNG")
+        patches = [centre(x, side).repeat(zoom, 0).repeat(zoom, 1) for pair in pairs for x in pair]
+        sheet = contact_sheet(patches, len(patches), side * zoom, side * zoom, columns=4)
+        write_picture(self.samples, sheet, Stamp())
 
 
 def _checksum(state: dict[str, np.ndarray]) -> str:

@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,26 @@ import numpy as np
 import torch
 
 from vqtok.devices import resolve_device
-from vqtok.distributed import process_group
-from vqtok.errors import UsageError, VqtokError
-from vqtok.files.records import damaged
+from vqtok.distributed import joined
+from vqtok.errors import UsageError, VqtokError, damaged
+from vqtok.files.lock import owning, settled
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
-from vqtok.nn.ranks import rank, sum_over_ranks, wait_for_ranks, world_size
-from vqtok.sources.scan import Inputs, PathLike, input_paths
-from vqtok.stats.summary import Statistics, measure_image
+from vqtok.sources.inputs import Inputs, PathLike, input_paths
+from vqtok.stats.lpips import Lpips, load_lpips
 from vqtok.tokenizer import Tokenizer, load
+from vqtok.training.acceleration import PLAIN_STEPS
 from vqtok.training.checkpoint import CheckpointInfo, RunFolder
 from vqtok.training.data import TrainingData
+from vqtok.training.inventory import Inventory
 from vqtok.training.monitor import Entry, Monitor
 from vqtok.training.recipe import Recipe
+from vqtok.training.resuming import check_base, inventory_for, resumed_recipe
 from vqtok.training.step import Learner, NonFiniteStep
+from vqtok.training.validation import has_gained, validate
 
 _LOG_EVERY = 25
-_FREE_ON_RESUME = {"steps", "minutes", "checkpoint_minutes", "precision", "learning_rate"}
+_DEFAULT_REALISM = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,13 @@ class TrainingResult:
     fingerprint: str
     steps: int
     seconds: float
+    images: int  # trained on
     validation: dict[str, Any]
+    before: dict[str, Any] | None  # the same figures, of the model that it started from
+    gained: bool | None
     held_out: bool  # False if a lone image had to serve for validation too
     skipped: list[str]
+    passed_over: dict[str, int]
     kept_model: Path | None  # where the run's earlier model now is
 
 
@@ -53,48 +60,68 @@ def train(
     resume: bool = False,
     force: bool = False,
     device: str = "auto",
+    distributed: bool = False,
     on_progress: Callable[[float, Entry], None] = lambda share, entry: None,
     on_warning: Callable[[str], None] = lambda message: None,
+    on_notice: Callable[[str], None] = lambda message: None,
 ) -> TrainingResult | None:
     """Train a tokenizer into the folder `output`. Ranks other than the first return None."""
-    recipe, paths, run = recipe or Recipe(), input_paths(inputs), RunFolder(Path(output))
+    recipe, paths, run = recipe or Recipe(), input_paths(inputs), RunFolder(settled(output))
     if run.path.resolve() in [path.resolve() for path in paths]:
         raise UsageError(f"{output}: is also an input. Give the run a folder of its own.")
-    base = None if start_from is None else load(start_from, "cpu")
-    if resume:
-        saved, state = run.read_checkpoint()
-        if base and base.fingerprint != saved.base_fingerprint:
-            raise UsageError(f"{output}: was not started from {start_from}. Leave --from out.")
-        recipe = _resumed_recipe(recipe, Recipe.of(saved.recipe, run.checkpoint), run)
-    else:
-        recipe = recipe.resolved(base.info.config if base else None)
-        if not force:
-            run.check_unused()
-    config, target = recipe.architecture(), resolve_device(device)
+    target = resolve_device(device)
+    with ExitStack() as stack:
+        if target.type == "cuda":
+            stack.enter_context(torch.cuda.device(target))
+        stack.enter_context(torch.enable_grad())
+        team = stack.enter_context(joined(distributed, target))
+        stack.enter_context(owning(run.path, team))
+        base = saved = None
+        if resume:
+            saved, state = run.read_checkpoint()
+            check_base(start_from, saved, run)
+            recipe = resumed_recipe(recipe, saved, run)
+        else:
+            base = None if start_from is None else load(start_from, target)
+            if base and base.info.config.has_dial and recipe.realism is None:
+                recipe = recipe.override(realism=base.realism)
+            recipe = recipe.resolved(base.info.config if base else None)
+            run.check_replaceable() if force else run.check_unused()
+        lpips = None
+        if recipe.objective == "realism":
+            lpips = load_lpips("The realism objective", on_notice).to(target)
+        team.first(run.tidy)  # and none is still checking the folder when the first one writes
 
-    with process_group(target), torch.random.fork_rng(devices=[]):
-        data = TrainingData(
-            paths, recipe, config.stride, on_warning, exclude=run.path, rank=rank(),
-            ranks=world_size(),
-        )  # fmt: skip
-        with closing(data):
-            learner = Learner(recipe, target, base.network if base else None)
-            settings = recipe.model_dump(exclude_none=True)
-            settings |= {"crop_size": data.crop, "batch_size": data.batch_size}
-            if resume:
-                _restore(learner, saved, state, data, run)
-                start = saved.model_copy(update={"recipe": settings})
-            else:
-                learner.start_codebook(data)
-                start = CheckpointInfo(
-                    recipe=settings,
-                    data_signature=data.signature,
-                    base_fingerprint=base.fingerprint if base else None,
-                )
-            wait_for_ranks()  # none may still be checking the folder when the first one writes
-            end = _run_steps(learner, data, run, start, on_progress, on_warning)
-        leads = rank() == 0
-    return _finish(learner, data, run, end) if leads else None
+        inventory = inventory_for(paths, recipe, run, saved, on_warning if team.leads else None)
+        stack.callback(inventory.close)
+        data = stack.enter_context(closing(TrainingData(inventory, recipe, target, team)))
+        learner = Learner(recipe, target, base.network if base else None, lpips, team, on_warning)
+        if saved:
+            try:
+                learner.restore(state)
+            except ValueError as error:
+                raise damaged(run.checkpoint, str(error)) from error
+        else:
+            learner.start_codebook(data)
+            saved = CheckpointInfo(
+                recipe={},
+                data_signature=inventory.name_signature,
+                base_fingerprint=base.fingerprint if base else None,
+                before=validate(base, data.validation, lpips).figures if base else None,
+            )
+        start = saved.model_copy(
+            update={
+                "recipe": recipe.model_dump(exclude_none=True) | data.settings(),
+                "content_signature": saved.content_signature
+                if resume
+                else inventory.content_signature,
+            }
+        )
+        end = _run_steps(learner, data, run, start, on_progress, on_warning)
+        for problems in team.gather(list(inventory.skipped)):
+            for problem in problems:
+                inventory.skip(problem)
+        return _finish(learner, data, inventory, lpips, run, end) if team.leads else None
 
 
 def _run_steps(
@@ -105,36 +132,37 @@ def _run_steps(
     on_progress: Callable[[float, Entry], None],
     on_warning: Callable[[str], None],
 ) -> CheckpointInfo:
-    recipe, leads = learner.recipe, rank() == 0
-    monitor = Monitor(recipe, learner.network.quantizer.size, learner.device)
-    step, seconds = saved.step, saved.seconds
+    recipe, team, monitor = learner.recipe, learner.team, Monitor(learner.recipe)
+    step, seconds, first = saved.step, saved.seconds, saved.step
 
     def checkpoint() -> CheckpointInfo:
         state = learner.state()
         if not all(np.isfinite(values).all() for values in state.values()):
             raise NonFiniteStep
         info = saved.model_copy(update={"step": step, "seconds": seconds})
-        if leads:
-            run.save_checkpoint(info, state)
+        team.first(lambda: run.save_checkpoint(info, state))
         return info
 
     data.batch(step)  # the first decoding of the images is not training time
     try:
         with _stop_requests() as stop:
             saved = checkpoint()
-            if leads:
-                run.rewind_log(step)
+            team.first(lambda: run.rewind_log(step))
             began = time.monotonic() - seconds
             while (progress := _progress(recipe, step, seconds)) < 1:
-                monitor.add(learner.step(data.batch(step), step, progress))
+                learner.step(data.batch(step), step, progress)
                 step += 1
+                if learner.device.type == "cuda" and step <= first + PLAIN_STEPS + 1:
+                    began = time.monotonic() - seconds  # nor are compiling and capturing
                 # The first rank's clock and any rank's signal decide for all.
-                shared = torch.tensor([(time.monotonic() - began) * leads, stop.is_set()])
-                seconds, stopping = sum_over_ranks(shared.to(learner.device)).tolist()
+                clocks, stops = zip(
+                    *team.gather((time.monotonic() - began, stop.is_set())), strict=True
+                )
+                seconds, stopping = clocks[0], any(stops)
                 progress = _progress(recipe, step, seconds)
                 if step % _LOG_EVERY == 0 or step == 1 or progress >= 1:
-                    entry = monitor.entry(step, seconds)
-                    if leads:
+                    entry = monitor.entry(step, seconds, *learner.read_figures())
+                    if team.leads:
                         run.append_log(entry)
                         on_progress(min(progress, 1), entry)
                         if warning := monitor.collapse_warning(entry):
@@ -143,14 +171,13 @@ def _run_steps(
                 if due or stopping or progress >= 1:
                     saved = checkpoint()
                 if stopping and progress < 1:
-                    wait_for_ranks()  # torchrun kills the first rank as soon as another exits
                     raise VqtokError(
                         f"{run.path}: stopped at step {step:,}, with a checkpoint saved. "
                         "Add --resume to the same command to go on."
                     )
     except NonFiniteStep:
         raise VqtokError(
-            f"{run.path}: the loss is not finite at step {step + 1:,}. The checkpoint of step "
+            f"{run.path}: the loss is not finite at step {step:,}. The checkpoint of step "
             f"{saved.step:,} is kept. Go on with --resume and a lower --learning-rate."
         ) from None
     return saved
@@ -162,18 +189,18 @@ def _progress(recipe: Recipe, step: int, seconds: float) -> float:
 
 
 def _finish(
-    learner: Learner, data: TrainingData, run: RunFolder, end: CheckpointInfo
+    learner: Learner,
+    data: TrainingData,
+    inventory: Inventory,
+    lpips: Lpips | None,
+    run: RunFolder,
+    end: CheckpointInfo,
 ) -> TrainingResult:
-    name = learner.recipe.name or run.path.resolve().name
-    config, weights = learner.network.config, learner.final_weights()
+    recipe, config, weights = learner.recipe, learner.network.config, learner.final_weights()
+    name = recipe.name or run.path.resolve().name
+    realism = _DEFAULT_REALISM * config.has_dial if recipe.realism is None else recipe.realism
     tokenizer = Tokenizer(StoredModel.of(name, config, weights), learner.device)
-    statistics = Statistics(tokenizer.info)
-    pairs = []
-    for image_name, pixels in data.validation:
-        grid, decoded = tokenizer.round_trip(pixels)
-        statistics.add(measure_image(image_name, pixels, grid, decoded), grid)
-        pairs.append((pixels, decoded))
-    validation = statistics.figures()
+    figures, pairs = validate(tokenizer, data.validation, lpips)
     training = {
         "recipe": end.recipe,
         "steps": end.step,
@@ -181,48 +208,23 @@ def _finish(
         "held_out": data.held_out,
         "base_fingerprint": end.base_fingerprint,
     }
-    kept = run.save_model(
-        StoredModel.of(name, config, weights, validation=validation, training=training)
-    )
+    notes = {"realism": realism, "validation": figures, "training": training}
+    kept = run.save_model(StoredModel.of(name, config, weights, **notes))
     run.save_samples(pairs)
     return TrainingResult(
         model=run.model,
         fingerprint=tokenizer.fingerprint,
         steps=end.step,
         seconds=end.seconds,
-        validation=validation,
+        images=data.images,
+        validation=figures,
+        before=end.before,
+        gained=has_gained(end.before, figures) if end.before else None,
         held_out=data.held_out,
-        skipped=sorted(data.skipped.values()),
+        skipped=sorted(inventory.skipped),
+        passed_over=dict(inventory.passed_over),
         kept_model=kept,
     )
-
-
-def _resumed_recipe(asked: Recipe, saved: Recipe, run: RunFolder) -> Recipe:
-    for key, value in asked.given().items():
-        if key not in _FREE_ON_RESUME and value != getattr(saved, key):
-            raise UsageError(
-                f"{run.path}: was started with {key} = {getattr(saved, key)}, not {value}. "
-                "Leave it out to resume, or start a new run."
-            )
-    return saved.override(**asked.given())
-
-
-def _restore(
-    learner: Learner,
-    saved: CheckpointInfo,
-    state: dict[str, np.ndarray],
-    data: TrainingData,
-    run: RunFolder,
-) -> None:
-    if saved.data_signature != data.signature:
-        raise VqtokError(
-            f"{run.path}: was started on other images. Give the same inputs to resume, or "
-            "fine-tune its model on these with --from."
-        )
-    try:
-        learner.restore(state)
-    except (RuntimeError, IndexError, ValueError) as error:
-        raise damaged(run.checkpoint, "its tensors do not fit its recipe") from error
 
 
 @contextmanager

@@ -1,16 +1,11 @@
-"""Averaging steps into log entries, and noticing a collapse."""
+"""The log's entries, and noticing a collapse."""
 
 import math
-from collections import defaultdict
-
-import torch
 
 from vqtok.nn.codebook import PATIENCE
-from vqtok.nn.ranks import sum_over_ranks
 from vqtok.stats.quality import psnr
 from vqtok.stats.usage import CodebookUsage
 from vqtok.training.recipe import Recipe
-from vqtok.training.step import StepResult
 
 Entry = dict[str, float]
 
@@ -20,26 +15,15 @@ _SETTLING_STEPS = 100
 
 
 class Monitor:
-    def __init__(self, recipe: Recipe, codebook_size: int, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self._counts = torch.zeros(codebook_size, dtype=torch.int64, device=device)
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._steps = self._revived = self._tokens = 0
+        self._tokens = 0
         self._warned = False
 
-    def add(self, result: StepResult) -> None:
-        for name, value in result.figures.items():
-            self._sums[name] += value
-        self._counts += torch.bincount(result.indices.flatten(), minlength=len(self._counts))
-        self._revived += result.revived
-        self._steps += 1
-
-    def entry(self, step: int, seconds: float) -> Entry:
-        """Means since the last entry, with code counts pooled over those steps and all ranks."""
-        means = {name: total / self._steps for name, total in self._sums.items()}
-        usage = CodebookUsage(len(self._counts))
-        usage.counts += sum_over_ranks(self._counts).cpu().numpy()
-        entry = {
+    def entry(self, step: int, seconds: float, means: Entry, usage: CodebookUsage) -> Entry:
+        """From the means since the last entry, and the codes of those steps on all ranks."""
+        self._tokens += usage.tokens
+        return {
             "step": step,
             "seconds": seconds,
             **means,
@@ -48,17 +32,11 @@ class Monitor:
             "tokens": usage.tokens,
             "codes_used": usage.codes_used,
             "perplexity": 2**usage.entropy,
-            "revived": self._revived,
         }
-        self._tokens += usage.tokens
-        self._sums.clear()
-        self._counts.zero_()
-        self._steps = self._revived = 0
-        return entry
 
     def collapse_warning(self, entry: Entry) -> str | None:
         """Said once a run."""
-        size = len(self._counts)
+        size = self.recipe.codebook_size or 0
         healthy = entry["codes_used"] >= _COLLAPSED_SHARE * min(size, entry["tokens"] / 2)
         # Revival first acts after PATIENCE × K tokens, and then needs a while.
         reviving = self.recipe.revival and self._tokens < 2 * PATIENCE * size
@@ -73,8 +51,10 @@ class Monitor:
 
     def _cause(self, entry: Entry) -> str:
         recipe = self.recipe
-        if recipe.quantizer == "fsq":
-            return "FSQ's channels are saturated or unused. Lower --learning-rate"
+        if recipe.levels:
+            return "its channels are saturated or unused. Lower --learning-rate"
+        if recipe.quantizer == "simvq":
+            return "the codes' one matrix cannot follow the encoder. Try --quantizer vq"
         if recipe.start == "uniform" and not recipe.revival:
             return (
                 "a uniform start puts codes far from the latents "

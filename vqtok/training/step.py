@@ -1,189 +1,229 @@
-"""The network, its optimizer and one training step."""
+"""The network, its optimizers and one training step, which never waits for the device."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from vqtok import nn as parts
-from vqtok.models.autoencoder import Autoencoder, fixed_quantizer, to_unit_range
-from vqtok.models.config import ModelConfig
+from vqtok.distributed import ALONE, Team
+from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.file import Weights
-from vqtok.nn.ranks import is_distributed, sum_over_ranks, world_size
+from vqtok.nn import EMAUpdate, VectorQuantizer
+from vqtok.stats.lpips import Lpips
+from vqtok.stats.usage import CodebookUsage
+from vqtok.training import building
+from vqtok.training.acceleration import Replayed, compiled
 from vqtok.training.data import TrainingData
-from vqtok.training.objective import ms_ssim_loss, rmse_loss
+from vqtok.training.objective import Realism
 from vqtok.training.optimizer import Soap
 from vqtok.training.recipe import Recipe
 
-_ESTIMATORS = {
-    "rotation": parts.Rotation,
-    "unscaled-rotation": parts.UnscaledRotation,
-}
-_WARMUP_STEPS = 30
 _KMEANS_LATENTS_PER_CODE = 4
-
-
-@dataclass
-class StepResult:
-    figures: dict[str, float]
-    indices: Tensor
-    revived: int
+# A gradient is cut back to this many times the usual length.
+_LONGEST_GRADIENT = 3
+# A code revived later than this would stay untrained.
+_LAST_REVIVAL = 0.97
+_MOST_FIGURES = 24
 
 
 class NonFiniteStep(ArithmeticError):
-    """The loss or its gradient is NaN or infinite, on some rank."""
+    """The loss or its gradient was NaN or infinite, on some rank."""
 
 
 class Learner:
-    def __init__(self, recipe: Recipe, device: torch.device, base: Autoencoder | None) -> None:
-        self.recipe, self.device = recipe, device
-        fast = recipe.precision == "bf16" or (recipe.precision == "auto" and has_fast_bf16(device))
-        self.dtype = torch.bfloat16 if fast else torch.float32
-        torch.manual_seed(recipe.seed)
-        config = recipe.architecture()
-        self.network = Autoencoder(config, build_quantizer(recipe, config))
-        if base:
-            self.network.continue_from(base)
-        self.network.encoder.requires_grad_(not recipe.decoder_only)
+    def __init__(
+        self,
+        recipe: Recipe,
+        device: torch.device,
+        base: Autoencoder | None = None,
+        lpips: Lpips | None = None,
+        team: Team = ALONE,
+        on_warning: Callable[[str], None] = lambda message: None,
+    ) -> None:
+        self.recipe, self.device, self.team = recipe, device, team
+        self.dtype = building.compute_dtype(recipe, device)
+        generator = torch.Generator().manual_seed(recipe.seed)
+        self.network = building.network(recipe, base, generator, team)
+        self.objective = building.objective(recipe, self.network, lpips, generator).to(device)
         self.network.to(device)
-        self.trained = [p for p in self.network.parameters() if p.requires_grad]
-        self.optimizer = self._build_optimizer()
-        self._forward: nn.Module = self.network
-        if is_distributed():
-            self._forward = DistributedDataParallel(self.network)
+        self.trained: list[Tensor] = [p for p in self.network.parameters() if p.requires_grad]
+        self.critics = [p for p in self.objective.parameters() if p.requires_grad]
+        self._rate, self._critic_rate = (self.trained[0].new_zeros(()) for _ in range(2))
+        self.optimizer = building.optimizer(recipe, self.network, self._rate, self.dtype)
+        self.critic_optimizer = building.critic_optimizer(self.critics, self._critic_rate)
+        self._averages = [p.detach().clone() for p in self.trained] if recipe.average else []
+        self._average_rate, self._usual_norm = self._rate.clone(), self._rate + 1
 
-    def _build_optimizer(self) -> torch.optim.Optimizer:
-        decay = self.recipe.weight_decay
-        if self.recipe.optimizer == "soap":
-            return Soap(self.trained, 0.0, decay, self.dtype)
-        groups = [
-            {"params": [p for p in self.trained if p.ndim == 4], "weight_decay": decay},
-            {"params": [p for p in self.trained if p.ndim != 4], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._names: list[str] = []
+        self._sums = self._rate.new_zeros(_MOST_FIGURES)
+        self._counts = torch.zeros(self.network.quantizer.size, dtype=torch.int64, device=device)
+        self._steps = 0
+        wants_compiling = building.wants_compiling(recipe, device)
+        self._encode = compiled(self.network.encoder, wants_compiling, on_warning)
+        self._judge = compiled(self.objective, wants_compiling, on_warning)
+        # Collectives inside a graph can hang every rank, where a plain step is merely slower.
+        self._replay = Replayed(
+            self._train_on, device.type == "cuda" and team.size == 1, on_warning
+        )
 
     @torch.no_grad()
     def start_codebook(self, data: TrainingData) -> None:
         """Place new codes on several batches' latents; give loaded ones their usual inertia."""
         quantizer = self.network.quantizer
-        if not isinstance(quantizer, parts.VectorQuantizer):
+        if not isinstance(quantizer, VectorQuantizer):
             return
         tokens = data.batch_size * (data.crop // self.network.config.stride) ** 2
         if not quantizer.started:
             draws = range(-(-_KMEANS_LATENTS_PER_CODE * quantizer.size // tokens))
             with self._autocast():
-                latents = [self.network.encoder(self._pixels(data.batch(0, n))) for n in draws]
+                latents = [self.network.encoder(data.batch(0, draw)) for draw in draws]
             quantizer.start_from(torch.cat(latents))
-        elif isinstance(quantizer.update, parts.EMAUpdate):
+        elif isinstance(quantizer.update, EMAUpdate):
             quantizer.update.counts.fill_(tokens / quantizer.size / (1 - quantizer.update.decay))
 
-    def step(self, crops: np.ndarray, step: int, progress: float) -> StepResult:
-        """Train on (N, H, W, 3) uint8 crops, `progress` of the way through the run."""
-        recipe = self.recipe
-        # Revival draws at random. Seeding by step leaves no generator state to checkpoint.
-        torch.manual_seed(int(np.random.SeedSequence([recipe.seed, step]).generate_state(1)[0]))
-        schedule = min((step + 1) / _WARMUP_STEPS, 1 - progress)
-        rate = (recipe.learning_rate or 0.0) * schedule
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+    def step(self, pixels: Tensor, step: int, progress: float) -> None:
+        """Train on (N, 3, H, W) crops in −1..1, `progress` of the way through the run."""
+        recipe, warmup = self.recipe, self.recipe.warmup_steps
+        self._rate.fill_((recipe.learning_rate or 0.0) * min((step + 1) / warmup, 1 - progress))
+        if self._averages:  # at first it is a mean of the later steps, not of the starting weights
+            self._average_rate.fill_(max(1 - recipe.average, 9 / (step + 9)))
+        if progress > _LAST_REVIVAL and (
+            revival := getattr(self.network.quantizer, "revival", None)
+        ):
+            revival.idle_tokens.zero_()
+        if isinstance(self.objective, Realism):
+            share = min(1, 0.1 + 2 * (1 - progress))
+            self._critic_rate.fill_((recipe.critic_learning_rate or 0.0) * share)
+            # The discriminators learn alone at first, and are then faded in.
+            if step > warmup / 2 and step % max(1, warmup // 3) == 0:
+                self._balance(self.objective, pixels, min(1, step / warmup - 0.5))
+        self._replay(pixels)
+        self._steps += 1
+        if isinstance(self.optimizer, Soap):
+            self.optimizer.tend(step + 1)
 
-        pixels = self._pixels(crops)
+    def _train_on(self, pixels: Tensor) -> None:
         with self._autocast():
-            decoded, quantized = self._forward(pixels)
-        decoded = decoded.float()
-        criterion = rmse_loss if recipe.loss == "rmse" else nn.functional.mse_loss
-        terms = {
-            "reconstruction_loss": criterion(decoded, pixels),
+            quantized = self.network.quantizer(self._encode(pixels))
+            verdict = self._judge(self.network.decoder, quantized.codes, pixels)
+        terms = verdict.losses | {
             "codebook_loss": quantized.codebook_loss,
             "commitment_loss": quantized.commitment_loss,
         }
-        if recipe.ms_ssim_weight:
-            terms["ms_ssim_loss"] = recipe.ms_ssim_weight * ms_ssim_loss(decoded, pixels)
         loss = torch.stack(list(terms.values())).sum()
-        self.optimizer.zero_grad()
-        loss.backward()
-        gradient_norm = nn.utils.clip_grad_norm_(self.trained, 1.0)
-
+        for parameter in (*self.trained, *self.critics):
+            parameter.grad = None
+        # Each side's loss sees the other's weights as constants, so one pass serves both.
+        (loss if verdict.critic_loss is None else loss + verdict.critic_loss).backward()
         with torch.no_grad():
+            gradient_norm = self._update()
             codes, latents = quantized.codes, quantized.latents
-            terms |= {
+            figures = terms | verdict.figures
+            figures |= {
                 "loss": loss,
                 "gradient_norm": gradient_norm,
-                "mse": nn.functional.mse_loss(decoded, pixels) / 4,
                 "quantization_error": (codes - latents).square().sum(-1).mean(),
                 "code_norm": codes.norm(dim=-1).mean(),
                 "latent_norm": latents.norm(dim=-1).mean(),
+                "learning_rate": self._rate,
+                "revived": quantized.revived.float(),
             }
-            values = sum_over_ranks(torch.stack(list(terms.values()))) / world_size()
-        if not values.isfinite().all():
-            raise NonFiniteStep
+            self._names = list(figures)
+            self._sums[: len(figures)] += torch.stack(list(figures.values()))
+            indices = quantized.indices.flatten()
+            self._counts.index_add_(0, indices, torch.ones_like(indices))
+
+    def _update(self) -> Tensor:
+        """Move the weights along their gradients, and return the network's gradient norm."""
+        if self.team.size > 1:
+            own = [p.grad for p in (*self.trained, *self.critics) if p.grad is not None]
+            torch._foreach_copy_(own, self.team.average(own))
+        norm = nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
+        limit = _LONGEST_GRADIENT * self._usual_norm
+        nn.utils.clip_grads_with_norm_(self.trained, 1.0, norm / limit)
+        self._usual_norm.lerp_(norm.minimum(limit), 0.05).clamp_(min=1e-8)
         self.optimizer.step()
-        figures = dict(zip(terms, values.tolist(), strict=True), learning_rate=rate)
-        return StepResult(figures, quantized.indices, quantized.revived)
+        if self.critic_optimizer:
+            self.critic_optimizer.step()
+        if self._averages:
+            gaps = torch._foreach_sub(self.trained, self._averages)
+            torch._foreach_mul_(gaps, self._average_rate)
+            torch._foreach_add_(self._averages, gaps)
+        return norm
+
+    def _balance(self, objective: Realism, pixels: Tensor, strength: float) -> None:
+        quantizer = self.network.quantizer
+        with self._autocast():
+            with torch.no_grad():
+                codes = quantizer.codes_of(quantizer.indices_of(self.network.encoder(pixels)))
+            objective.balance(self.network.decoder, codes, pixels, strength, self.team)
+
+    def read_figures(self) -> tuple[dict[str, float], CodebookUsage]:
+        """Means and code counts since the last reading, over all ranks. This does wait."""
+        sums = (self.team.sum(self._sums) / self.team.size).tolist()
+        usage = CodebookUsage(len(self._counts))
+        usage.counts += self.team.sum(self._counts).cpu().numpy()
+        if not np.isfinite(sums).all():
+            raise NonFiniteStep
+        means = {name: total / self._steps for name, total in zip(self._names, sums, strict=False)}
+        means["revived"] = round(means["revived"] * self._steps)
+        self._sums.zero_()
+        self._counts.zero_()
+        self._steps = 0
+        return means, usage
 
     def state(self) -> dict[str, np.ndarray]:
-        tensors = {f"network.{name}": value for name, value in self.network.state_dict().items()}
-        for index, parameter in enumerate(self.trained):
-            for key, value in self.optimizer.state.get(parameter, {}).items():
-                tensors[f"optimizer.{index}.{key}"] = value
-        return {name: value.cpu().numpy() for name, value in tensors.items()}
+        return {name: values.cpu().numpy().copy() for name, values in self._tensors().items()}
 
+    @torch.no_grad()
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        network = {}
+        """Raises ValueError if it is not this learner's."""
+        tensors = self._tensors()
+        missing = [
+            n for n in tensors.keys() - state.keys() if n.startswith(("network", "objective"))
+        ]
+        if missing or any(
+            n not in tensors or tensors[n].shape != v.shape for n, v in state.items()
+        ):
+            raise ValueError("its tensors do not fit its recipe")
         for name, values in state.items():
-            owner, _, rest = name.partition(".")
-            tensor = torch.tensor(values)
-            if owner == "network":
-                network[rest] = tensor
-                continue
-            index, _, key = rest.partition(".")
-            parameter = self.trained[int(index)]
-            if tensor.shape == parameter.shape:  # fused AdamW needs the parameter's memory layout
-                tensor = torch.empty_like(parameter).copy_(tensor)
-            self.optimizer.state[parameter][key] = tensor.to(self.device)
-        self.network.load_state_dict(network)
+            tensors[name].copy_(torch.tensor(values, device="cpu"))
 
+    @torch.no_grad()
     def final_weights(self) -> Weights:
         """Trained kernels are rounded to fp16 values, which halves the file at no visible cost."""
+        for parameter, average in zip(self.trained, self._averages, strict=False):
+            parameter.copy_(average)
         weights = self.network.weights()
         for name, parameter in self.network.named_parameters():
             if parameter.requires_grad and parameter.ndim == 4:
                 weights[name] = weights[name].astype(np.float16).astype(np.float32)
         return weights
 
-    def _pixels(self, crops: np.ndarray) -> Tensor:
-        return to_unit_range(torch.from_numpy(crops).to(self.device))
+    def _tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds, as the live tensors."""
+        tensors = {f"network.{name}": value for name, value in self.network.state_dict().items()}
+        for name, value in self.objective.state_dict().items():
+            if not name.startswith("lpips."):
+                tensors[f"objective.{name}"] = value
+        for owner, optimizer, parameters in (
+            ("optimizer", self.optimizer, self.trained),
+            ("critic_optimizer", self.critic_optimizer, self.critics),
+        ):
+            states: Any = (
+                optimizer.state() if isinstance(optimizer, Soap) else optimizer and optimizer.state
+            )
+            for index, parameter in enumerate(parameters):
+                tensors |= {f"{owner}.{index}.{key}": v for key, v in states[parameter].items()}
+        tensors |= {f"average.{index}": values for index, values in enumerate(self._averages)}
+        return tensors | {"usual_norm": self._usual_norm}
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
-
-
-def build_quantizer(recipe: Recipe, config: ModelConfig) -> parts.Quantizer:
-    if config.quantizer == "fsq" or recipe.decoder_only:
-        return fixed_quantizer(config)
-    size = config.codebook_size
-    return parts.VectorQuantizer(
-        size,
-        config.latent_dim,
-        update=(
-            parts.LossUpdate(recipe.beta)
-            if recipe.beta
-            else parts.EMAUpdate(size, recipe.ema_decay or 0.0)
-        ),
-        gamma=recipe.gamma or 0.0,
-        estimator=_ESTIMATORS.get(recipe.gradient or "", parts.StraightThrough)(),
-        start=parts.UniformStart() if recipe.start == "uniform" else parts.KMeansStart(),
-        lookup=parts.Cosine() if config.lookup == "cosine" else None,
-        revival=parts.Revival(size) if recipe.revival else None,
-    )
-
-
-def has_fast_bf16(device: torch.device) -> bool:
-    """Elsewhere bf16 is emulated, and slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (
-        torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    )
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.device.type == "meta":
+            return nullcontext()
+        # A graph cannot use autocast's cache of cast weights.
+        enabled = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)

@@ -1,0 +1,138 @@
+"""Every way in and out: the reader, each kind of source, and what is done with a pack.
+
+python benchmarks/doors.py [FOLDER of photos] [--only PART …]
+"""
+
+import io
+import itertools
+import tempfile
+
+import torch
+from common import jpeg, mosaic, random_crops, run_parts, seconds, table, write_source
+from PIL import Image, ImageOps
+from torch.utils.data import DataLoader
+
+import vqtok
+from vqtok.devices import usable_cores
+from vqtok.models.autoencoder import Autoencoder
+from vqtok.models.config import ModelConfig
+from vqtok.models.file import StoredModel
+
+SOURCES = {"Folder": "", "Tar": ".tar", "Parquet": ".parquet", "Zip": ".zip", "Gzipped tar": ".tgz"}
+COUNT = 2500 * usable_cores()
+
+
+def jpegs(images):
+    return [jpeg(crop) for crop in random_crops(images, 200, 500, 375)]
+
+
+def trivial_tokenizer():
+    """A network that costs almost nothing, so that reading is all that is timed."""
+    sides = {"widths": (1,), "blocks": (0,)}
+    shape = {f"{s}_{key}": value for s in ("encoder", "decoder") for key, value in sides.items()}
+    config = ModelConfig(
+        stride=16, codebook_size=3, latent_dim=1, quantizer="fsq", levels=(3,), **shape
+    )
+    weights = Autoencoder(config, generator=torch.Generator()).weights()
+    return vqtok.Tokenizer(StoredModel.of("trivial", config, weights))
+
+
+def packing_seconds(source, folder, **options):
+    output, options = tempfile.mkdtemp(dir=folder), options | {"pack": True, "size": 256}
+    return seconds(lambda: vqtok.encode_files(source, output, **options), 1, warm_up=False)
+
+
+def reader(images, folder):
+    data = jpeg(mosaic(images, 4000, 3000))
+
+    def pillow():
+        return ImageOps.fit(Image.open(io.BytesIO(data)), (256, 256), Image.Resampling.LANCZOS)
+
+    ours, theirs = seconds(lambda: vqtok.read_image(data, size=256)), seconds(pillow)
+    return (
+        f"A 12 MP JPEG to 256×256: {1000 * ours:.0f} ms; Pillow's open and resize: "
+        f"{1000 * theirs:.0f} ms; ratio {theirs / ours:.1f}\n"
+    )
+
+
+def feeding(images, folder):
+    """500×375 JPEGs to a pack at 256, against the cores times one core's `read_image`."""
+    files, trivial, rows = jpegs(images), trivial_tokenizer(), []
+    paths = sorted(write_source(folder / "few", files, len(files)).iterdir())
+    one_core = len(paths) / seconds(lambda: [vqtok.read_image(p, size=256) for p in paths])
+    trivial.encode(files[0])
+    for kind, suffix in SOURCES.items():
+        source = write_source(folder / f"source{suffix}", files, COUNT)
+        rate = COUNT / packing_seconds(source, folder, model=trivial)
+        rows.append([kind, "trivial", f"{rate:,.0f}", f"{rate / one_core / usable_cores():.0%}"])
+    if not torch.cuda.is_available():
+        source, count = write_source(folder / "some", files, 1000), 1000
+    else:
+        source, count = folder / "source", COUNT
+    for name in ("f8-v2", "f8-v1"):
+        tokenizer = vqtok.load(name)
+        tokenizer.decode(tokenizer.encode(files[0]))
+        rate = count / packing_seconds(source, folder, model=tokenizer)
+        rows.append(
+            ["Folder", f"`{name}`", f"{rate:,.0f}", f"{rate / one_core / usable_cores():.0%}"]
+        )
+    header = ["Source", "Network", "Pictures a second", "Of the cores' reading rate"]
+    return f"One core reads {one_core:,.0f} a second.\n\n" + table(header, rows)
+
+
+def sample(images, folder):
+    """What the default sample for PSNR adds to a job, as its share of the job."""
+    source, rows = write_source(folder / "source", jpegs(images), 1000), []
+    for name in ("f4-v2", "f8-v2", "f16-v2", "f8-v1"):
+        tokenizer, spent = vqtok.load(name), []
+        decode = tokenizer.decode_grids
+
+        def timed(*arguments, decode=decode, spent=spent):
+            result = []
+            spent.append(seconds(lambda: result.append(decode(*arguments)), 1, warm_up=False))
+            return result[0]
+
+        tokenizer.decode_grids = timed
+        whole = packing_seconds(source, folder, model=tokenizer)
+        rows.append([f"`{name}`", len(spent), f"{sum(spent) / whole:.1%}"])
+    return table(["Model", "Pictures measured, of 1,000", "Share of the job"], rows)
+
+
+def packs(images, folder):
+    """On 2,000 pictures at 256×256, with f8."""
+    count, pack = 2000, folder / "pack"
+    source = write_source(folder / "source", jpegs(images), count)
+    for output, options in ((pack, {"pack": True}), (folder / "files", {})):
+        vqtok.encode_files(source, output, size=256, **options)
+    dataset, tokenizer, outputs = vqtok.TokenDataset(pack), vqtok.load(), itertools.count()
+
+    def load(workers):
+        epochs = torch.utils.data.ConcatDataset([dataset] * 10)
+        return sum(1 for _ in DataLoader(epochs, 64, shuffle=True, num_workers=workers))
+
+    def rerun(output, **options):
+        return vqtok.encode_files(source, output, model=tokenizer, size=256, **options)
+
+    doors = {
+        "`TokenDataset`, shuffled, in the main process": (10 * count, lambda: load(0)),
+        "… with two workers": (10 * count, lambda: load(2)),
+        "A rerun of a pack with nothing to do": (count, lambda: rerun(pack, pack=True)),
+        "… of a token folder": (count, lambda: rerun(folder / "files")),
+        "`stats` of a pack": (count, lambda: vqtok.measure(pack)),
+        "`export` to parquet": (
+            count,
+            lambda: vqtok.export(pack, folder / "a.parquet", force=True),
+        ),
+        "`decode` of a pack to PNG": (
+            300,
+            lambda: vqtok.decode_files(
+                pack, folder / str(next(outputs)), model=tokenizer, limit=300
+            ),
+        ),
+    }
+    rows = [[name, f"{n / seconds(call, 1):,.0f}"] for name, (n, call) in doors.items()]
+    return table(["Door", "Pictures a second"], rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, reader, feeding, sample, packs)

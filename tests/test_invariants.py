@@ -1,0 +1,195 @@
+"""Whatever the tree and whatever happens to a job, everything adds up and nothing is lost."""
+
+import contextlib
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from conftest import picture_bytes, tar_bytes, write_files
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+import vqtok
+from vqtok.files.lock import owning
+from vqtok.tokens.folder import described_files
+from vqtok.tokens.pack import Pack
+
+PICTURES = [picture_bytes(seed, width=8, height=8) for seed in range(6)]
+FOLDERS = st.sampled_from(["", "a/", "a/b/", "train/", ".git/"])
+STEMS = st.sampled_from(["0", "1", "x y", "é", ".dot", "0.mask"])
+KINDS = st.sampled_from([".png", ".png", ".JPG", ".gif", ".txt", ".txt", ".json", ".md", ""])
+TREES = st.lists(st.tuples(FOLDERS, STEMS, KINDS), min_size=1, max_size=14, unique=True)
+
+
+def content_of(folder, stem, kind):
+    """A text names its own place. Every .gif is broken."""
+    return PICTURES[0] if kind in (".png", ".JPG") else f"{folder}{stem}".encode()
+
+
+def packed(kind, members):
+    if kind != "zip":
+        return tar_bytes(members, "w:gz" if kind == "tgz" else "w")
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+@settings(max_examples=120)
+@given(loose=TREES, archives=st.dictionaries(st.sampled_from(["tar", "tgz", "zip"]), TREES))
+def test_everything_is_accounted_for_and_each_caption_is_its_own_images(tiny, loose, archives):
+    def files(tree):
+        return {"".join(entry): content_of(*entry) for entry in tree} | {"z.png": PICTURES[1]}
+
+    trees = {"": files(loose)} | {f"s.{kind}/": files(tree) for kind, tree in archives.items()}
+    with tempfile.TemporaryDirectory() as root:
+        write_files(f"{root}/in", trees[""])
+        write_files(f"{root}/in", {f"s.{k}": packed(k, trees[f"s.{k}/"]) for k in archives})
+        result = vqtok.encode_files(f"{root}/in", f"{root}/k", model=tiny, pack=True, metrics=False)
+        stored = {sample.name: sample.info.texts for sample in Pack(Path(root, "k"))}
+    counted = result.encoded + len(result.failed) + result.field_files
+    assert counted + sum(result.passed_over.values()) == sum(map(len, trees.values()))
+    assert len(stored) == result.encoded
+    for prefix, tree in trees.items():
+        for name in tree:
+            stem, kind = os.path.splitext(name)
+            if kind not in (".png", ".JPG") or "/." in f"/{name}":
+                assert prefix + name not in stored
+                continue
+            owners = [stem]
+            if prefix in ("s.tar/", "s.tgz/"):  # WebDataset's key ends at the first dot
+                owners += [stem.removesuffix(".mask")]
+            caption = next((owner for owner in owners if f"{owner}.txt" in tree), None)
+            assert stored[prefix + name].get("txt") == caption
+            key = stem.removesuffix(".mask")
+            assert set(stored[prefix + name].values()) <= {key, f"{key}.mask"}
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def killed_after(changes):
+    """From its `changes`-th rename or removal on, a job changes nothing more, cleanup included."""
+    left = changes
+
+    def dying(real):
+        def call(*arguments, **options):
+            nonlocal left
+            left -= 1
+            if left < 0:
+                raise Killed
+            return real(*arguments, **options)
+
+        return call
+
+    calls = {name: dying(getattr(os, name)) for name in ("replace", "link", "unlink", "rmdir")}
+    real_unlink = os.unlink
+    # The system releases a killed job's lock, which here is left to the job itself.
+    calls["unlink"] = lambda path, unlink=calls["unlink"]: (
+        real_unlink if str(path).endswith(".lock") else unlink
+    )(path)
+    with mock.patch.multiple(os, **calls), contextlib.suppress(Killed):
+        yield
+
+
+NAMES = st.sampled_from(["0.png", "1.png", "2.png", "sub/3.png", "sub/4.png"])
+
+
+class Jobs(RuleBasedStateMachine):
+    """Each stored sample stays, as a picture that its name has had in the owning source."""
+
+    def __init__(self, tokenizer, options):
+        super().__init__()
+        self.tokenizer, self.options = tokenizer, options
+        self.root = Path(tempfile.mkdtemp())
+        self.source, self.output = self.root / "source", self.root / "output"
+        self.versions, self.stored = {}, set()
+        for number in range(3):
+            self.put_picture(f"{number}.png", number)
+        write_files(self.root / "other", {f"{n}.png": picture_bytes(50 + n) for n in range(3)})
+        self.rerun(2)
+
+    def teardown(self):
+        shutil.rmtree(self.root)
+
+    def encode(self, source, shard_size=2):
+        shards = {"shard_size": shard_size} if self.options.get("pack") else {}
+        options = {"model": self.tokenizer, "metrics": False, **self.options, **shards}
+        return vqtok.encode_files(source, self.output, **options)
+
+    def samples(self):
+        if self.options.get("pack"):
+            return [(sample.info, sample.grids[0]) for sample in Pack(self.output)]
+        found = described_files(self.output)
+        return [(info, vqtok.load_tokens(self.output / file).grid) for file, info in found]
+
+    @rule(name=NAMES, number=st.integers(0, len(PICTURES) - 1))
+    def put_picture(self, name, number):
+        write_files(self.source, {name: PICTURES[number]})
+        self.versions.setdefault(name, {})[hashlib.sha256(PICTURES[number]).hexdigest()] = number
+
+    @rule(name=NAMES, text=st.sampled_from(["a", "b"]))
+    def put_caption(self, name, text):
+        write_files(self.source, {name.replace(".png", ".txt"): text})
+
+    @rule(name=NAMES, keep_junk=st.booleans())
+    def damage(self, name, keep_junk):
+        write_files(self.source, {name: b"junk"})
+        if not keep_junk:
+            (self.source / name).unlink()
+
+    @rule(shard_size=st.integers(1, 3))
+    def rerun(self, shard_size):
+        try:
+            result = self.encode(self.source, shard_size)
+        except vqtok.VqtokError as error:
+            assert "would lose" in str(error) or "no images" in str(error)
+            return
+        assert all("not an image" in problem for problem in result.failed)
+        digests = {info.source.name: info.source.sha256 for info, _ in self.samples()}
+        for path in self.source.rglob("*.png"):
+            if path.read_bytes() != b"junk":
+                name = path.relative_to(self.source).as_posix()
+                assert digests[name] == hashlib.sha256(path.read_bytes()).hexdigest()
+
+    @rule(changes=st.integers(0, 8), shard_size=st.integers(1, 3))
+    def killed_rerun(self, changes, shard_size):
+        with contextlib.suppress(vqtok.VqtokError), killed_after(changes):
+            self.encode(self.source, shard_size)
+
+    @rule()
+    def job_from_another_source(self):
+        with contextlib.suppress(vqtok.VqtokError):
+            assert len(self.encode(self.root / "other").failed) == 3
+
+    @rule()
+    def job_while_another_runs(self):
+        with owning(self.output), pytest.raises(vqtok.VqtokError, match="in use"):
+            self.encode(self.source)
+
+    @invariant()
+    def nothing_is_lost_or_mixed_up(self):
+        samples = self.samples()
+        names = [info.source.name for info, _ in samples]
+        assert len(set(names)) == len(names) and self.stored <= set(names)
+        self.stored = set(names)
+        for info, grid in samples:
+            if info.source.sha256:  # or it is marked as being replaced
+                number = self.versions[info.source.name][info.source.sha256]
+                assert (grid == self.tokenizer.encode(PICTURES[number]).grid).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"bare": True}, {"pack": True}], ids=str)
+def test_no_stored_sample_is_ever_lost(tiny, options):
+    limits = settings(max_examples=25, stateful_step_count=20)
+    run_state_machine_as_test(lambda: Jobs(tiny, options), settings=limits)

@@ -1,0 +1,111 @@
+"""Worker processes and batching change nothing but the speed."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import command, contents, photo, picture_bytes, save_photo, write_files
+from hypothesis import given
+from hypothesis import strategies as st
+
+import vqtok
+from vqtok.jobs.batching import in_batches
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+@given(keys=st.lists(st.sampled_from([None, 1, 2, 3, 50])), pass_pixels=st.integers(1, 12))
+def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels):
+    taken = []
+
+    def items():
+        for item in enumerate(keys):
+            taken.append(item[1] or 0)
+            yield item
+
+    def start(batch):
+        assert len({key for _, key in batch}) == 1
+        assert len(batch) == 1 or sum(key for _, key in batch) <= pass_pixels
+        return lambda: [-number for number, _ in batch]
+
+    results = in_batches(items(), lambda item: item[1] and (item[1], item[1]), start, pass_pixels)
+    count = 0
+    for count, ((number, key), result) in enumerate(results, 1):
+        assert (number, result) == (count - 1, key and -number)
+        assert sum(taken[number:-1]) <= 8 * pass_pixels
+    assert count == len(keys)
+
+
+def test_alternating_shapes_are_batched_across_the_stream():
+    sizes = []
+
+    def start(batch):
+        sizes.append(len(batch))
+        return lambda: batch
+
+    list(in_batches([1, 2] * 8, lambda key: (key, 1), start, 4))
+    assert sizes == [4] * 4
+
+
+def test_processes_give_what_one_process_gives_without_a_main_guard(cli):
+    write_files("p", {f"{n:02}.png": picture_bytes(n, width=16 + n % 3) for n in range(40)})
+    write_files("p", {"07.png": "junk", "30.png": "", "08.txt": "a cup"})
+    alone = vqtok.encode_files("p", "one", pack=True, shard_size=9, workers=0)
+    vqtok.decode_files("one", "one.out", workers=0)
+    Path("script.py").write_text("""
+import vqtok
+print(vqtok.encode_files("p", "two", pack=True, shard_size=9, workers=2).failed)
+vqtok.decode_files("two", "two.out", workers=2)
+""")
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{alone.failed}\n", "")
+    assert (contents("one"), contents("one.out")) == (contents("two"), contents("two.out"))
+
+
+def test_large_pictures_wait_for_the_main_process(f8, monkeypatch):
+    monkeypatch.setattr("vqtok.sources.reading._CHUNK_PIXELS", 3000)
+    sides = [10, 60, 40, 40, 70]
+    for number, side in enumerate(sides):
+        save_photo(f"p/{number}.png", side, side)
+    result = vqtok.encode_files("p", "t", model=f8, workers=0, max_pixels=4000)
+    assert result.encoded == 4 and "over the limit of 4,000" in result.failed[0]
+    assert np.array_equal(np.load("t/1.npy"), f8.encode("p/1.png").grid)
+
+
+def workers_of(pid):
+    children = [
+        c for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_text().split()
+    ]
+    return [int(c) for c in children if b"LokyProcess" in Path(f"/proc/{c}/cmdline").read_bytes()]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+@needs_proc
+@pytest.mark.parametrize("event", ["a worker dies", "Ctrl-C", "the job is killed"])
+def test_a_job_and_its_workers_end_together(event):
+    np.save("a.npy", np.stack([photo(64, 64)] * 3000))
+    line = command("encode", "a.npy", "-o", "k", "--pack", "--shard-size", 9, "--size", 256)
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([*line, "--workers", "2"], **options) as job:
+        while job.poll() is None and not list(Path("k").glob("shard-*")):
+            time.sleep(0.01)
+        workers = workers_of(job.pid)
+        if event == "Ctrl-C":
+            os.killpg(job.pid, signal.SIGINT)
+        else:
+            os.kill(workers[0] if event == "a worker dies" else job.pid, signal.SIGKILL)
+        errors = job.communicate(timeout=60)[1]
+    assert job.returncode and len(workers) == 2 and not any(map(is_running, workers))
+    assert "Traceback" not in errors
+    assert ("a worker process died" in errors) == (event == "a worker dies")

@@ -1,0 +1,177 @@
+"""`stats` on images: each model's round trip, or another tokenizer's pictures, against them."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vqtok.devices import resolve_device
+from vqtok.errors import VqtokError
+from vqtok.files.atomic import fitted, remove
+from vqtok.files.lock import owning, settled
+from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
+from vqtok.jobs.batching import concatenated
+from vqtok.jobs.pipeline import Pipeline, Read
+from vqtok.jobs.saving import Saver
+from vqtok.models.catalog import name_of
+from vqtok.models.tiled import pass_pixels
+from vqtok.sources.inputs import PathLike
+from vqtok.sources.sample import Sample, is_hidden
+from vqtok.stats import quality
+from vqtok.stats.counterparts import Counterparts, flat_name
+from vqtok.stats.lpips import load_lpips
+from vqtok.stats.measurement import Measurement, told_apart
+from vqtok.stats.summary import Statistics
+from vqtok.stats.usage import CodebookUsage
+from vqtok.tokenizer import load
+from vqtok.tokens.info import ModelName, Preprocessing
+
+_ORIGINALS = "originals"
+
+
+class Scoring(NamedTuple):
+    models: list[Path]
+    realism: float | None
+    lpips: bool
+    against: PathLike | None
+    save: PathLike | None
+    force: bool
+    device: str
+    on_notice: Callable[[str], None]
+
+    @property
+    def folder(self) -> Path | None:
+        return settled(self.save) if self.save else None
+
+
+class _Score(NamedTuple):
+    grids: np.ndarray | None
+    errors: tuple[float | None, ...]
+    decoded: np.ndarray | None  # only if it is to be saved
+
+
+def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> None:
+    """Fill in `result`."""
+    team, device = pipeline.team, resolve_device(scoring.device)
+    tokenizers = [load(file, device) for file in scoring.models]
+    measured = [
+        Statistics(
+            name_of(t.info),
+            t.stride,
+            CodebookUsage(t.codebook_size),
+            t.realism_for(scoring.realism),
+            t.path,
+        )
+        for t in tokenizers
+    ]
+    if scoring.against:
+        result.counterparts = Counterparts(Path(scoring.against), pipeline.options)
+        result.counterparts.check(filter(_is_original, pipeline.scan.again()))
+        name = Path(scoring.against).resolve().name
+        measured.append(Statistics(ModelName(name=name, fingerprint="")))
+    lpips = load_lpips("--lpips", scoring.on_notice).to(device) if scoring.lpips else None
+
+    def network(reads: list[Read]) -> Callable[[], Sequence[tuple[_Score, ...]]]:
+        originals = concatenated([r.picture.views for _, r in reads if r.picture])
+
+        def score(grids: Sequence[np.ndarray | None], decoded: np.ndarray) -> list[_Score]:
+            errors = quality.compare(originals, decoded, device)
+            distances = lpips.compare(originals, decoded) if lpips else [None] * len(reads)
+            return [
+                _Score(grids[n], (*errors[n], distances[n]), decoded[n] if scoring.save else None)
+                for n in range(len(reads))
+            ]
+
+        scores = []
+        for tokenizer in tokenizers:
+            grids, decoded = tokenizer.round_trip(originals, scoring.realism)
+            scores.append(score(list(grids[:, None]), decoded))
+            del decoded
+        if others := result.counterparts:
+            theirs = [others.pixels(order.sample, originals.shape[1:])[None] for order, _ in reads]
+            scores.append(score([None] * len(reads), concatenated(theirs)))
+        by_image = list(zip(*scores, strict=True))
+        return lambda: by_image
+
+    def score_mine() -> tuple[list[int], list[Statistics], int, list[str]]:
+        numbers, multi_frame = [], 0
+        with Saver(pipeline.workers) as saver:
+            for (number, sample, _), reading, scores in pipeline.run(network, pass_pixels(device)):
+                if not (reading.picture and scores):
+                    continue
+                numbers.append(number)
+                multi_frame += reading.picture.frames > 1
+                height, width, _ = reading.picture.pixels.shape
+                for statistics, (grids, errors, _) in zip(measured, scores, strict=True):
+                    statistics.add(sample.name, (width, height), grids, errors)
+                pictures = [reading.picture.pixels, *(score.decoded for score in scores)]
+                for folder, pixels in zip(result.saved, pictures, strict=False):
+                    path = Path(fitted(os.path.join(folder, flat_name(sample)), ".png"))
+                    saver.save(path, np.asarray(pixels), Stamp(), replace=False)
+        return numbers, measured, multi_frame, saver.failed
+
+    with ExitStack() as stack:
+        if scoring.folder:
+            stack.enter_context(owning(scoring.folder, team))
+            names = told_apart(
+                [ModelName(name=_ORIGINALS, fingerprint=""), *(s.model for s in measured)]
+            )
+            result.saved = [scoring.folder / _as_folder_name(n) for n in names]
+            result.replaced = team.first(lambda: _clear(result.saved, result.inputs, scoring.force))
+        numbers, parts, multi_frames, unsaved = zip(*team.each(score_mine), strict=True)
+    vars(result).update(pipeline.outcome())
+    result.failed += [message for messages in unsaved for message in messages]
+    result.multi_frame = sum(multi_frames)
+    order = np.argsort(np.concatenate(numbers))
+    result.measured = [_pooled(shares, order) for shares in zip(*parts, strict=True)]
+    for statistics in result.measured:
+        statistics.preprocessing = {Preprocessing.of(pipeline.options)}
+    if not len(order) and not result.failed:
+        raise pipeline.scan.nothing_found(result.passed_over)
+    if result.counterparts and (extra := result.counterparts.count - len(order)) > 0:
+        result.passed_over["reconstruction without an original"] = extra
+
+
+def _is_original(sample: Sample) -> bool:
+    return not (sample.may_be_ours and (read_stamp(sample.place) or is_named_as_ours(sample.place)))
+
+
+def _pooled(shares: Sequence[Statistics], order: Iterable[int]) -> Statistics:
+    """The ranks' shares of one model's images, back in the job's order."""
+    whole, rows = shares[0], [row for share in shares for row in share.rows]
+    whole.rows, whole.pixels = [rows[index] for index in order], sum(s.pixels for s in shares)
+    if whole.usage:
+        whole.usage.counts = np.sum([share.usage.counts for share in shares if share.usage], 0)
+    return whole
+
+
+def _as_folder_name(model: ModelName) -> str:
+    """A model's name is its author's text."""
+    if not model.fingerprint:
+        return _ORIGINALS
+    return re.sub(r"[^\w.+=-]+", "_", model.name).strip("._")[:100] or "model"
+
+
+def _clear(folders: list[Path], inputs: list[Path], force: bool) -> int:
+    """An FID tool reads whole folders, so nothing from an earlier job may stay in them."""
+    old: list[Path] = []
+    for folder in filter(Path.is_dir, folders):
+        if any(path.resolve().is_relative_to(folder.resolve()) for path in inputs):
+            raise VqtokError(
+                f"{folder}: is also an input, which is never overwritten. Change --save."
+            )
+        files = [path for path in folder.iterdir() if not is_hidden(path.name)]
+        if foreign := next((path for path in files if not read_stamp(path)), None):
+            raise VqtokError(f"{foreign}: was not written by vqtok. Give --save another folder.")
+        if files and not force:
+            raise VqtokError(
+                f"{folder}: already exists. Pass --force to replace it, or change --save."
+            )
+        old += files
+    for path in old:
+        remove(path)
+    return len(old)

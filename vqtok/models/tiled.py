@@ -1,0 +1,115 @@
+"""Running a network over pictures of any size and number, in bounded memory."""
+
+import math
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
+from vqtok.nn.blocks import pad
+from vqtok.nn.pieces import decode_tile, encode_tile
+from vqtok.nn.precision import full_precision
+from vqtok.nn.tiling import tiles
+
+# In levels. It leaves room for pictures that round worse than the probe's.
+_MOST_HALF_ERROR = 0.75
+_PROBE_SIDE = 24
+
+
+def pass_pixels(device: torch.device) -> int:
+    """A CPU is fastest while features stay in cache, a GPU when it is kept full."""
+    return 1 << (19 if device.type == "cpu" else 23)
+
+
+class Pass(NamedTuple):
+    """How much goes through the network at once."""
+
+    device: torch.device
+    tile_size: int
+    pixels: int
+
+    def batches(self, count: int, height: int, width: int) -> list[slice]:
+        tile = (min(max(side, 1), self.tile_size) for side in (height, width))
+        size = max(1, self.pixels // math.prod(tile))
+        return [slice(start, start + size) for start in range(0, count, size)]
+
+
+@torch.no_grad()
+def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
+    """(N, H, W, 3) uint8 -> (N, h, w) int64, on the device of `pixels`."""
+    stride = network.config.stride
+    count, height, width, _ = pixels.shape
+    rows, columns = -(-height // stride), -(-width // stride)
+    grids = torch.empty(count, rows, columns, dtype=torch.int64, device=pixels.device)
+    side = max(1, limits.tile_size // stride)
+    with full_precision(limits.device):
+        for batch in limits.batches(count, rows * stride, columns * stride):
+            for down, across in tiles(rows, columns, side, network.encoder.halo):
+                area = down.scaled(stride).read, across.scaled(stride).read
+                tile = to_unit_range(pixels[batch, *area].to(limits.device))
+                latents = encode_tile(
+                    network.encoder, padded(tile, stride), (down.keep, across.keep)
+                )
+                grids[batch, down.write, across.write] = network.quantizer.indices_of(latents)
+    return grids
+
+
+@torch.no_grad()
+def decode(
+    network: Autoencoder,
+    grids: Tensor,
+    size: tuple[int, int],
+    realism: float,
+    limits: Pass,
+    *,
+    half: bool,
+) -> Tensor:
+    """(N, h, w) int64 -> (N, height, width, 3) uint8, on the device of `grids`."""
+    stride, (width, height) = network.config.stride, size
+    count, rows, columns = grids.shape
+    pixels = torch.empty(count, height, width, 3, dtype=torch.uint8, device=grids.device)
+    side = max(1, limits.tile_size // stride)
+    with full_precision(limits.device):
+        for batch in limits.batches(count, rows * stride, columns * stride):
+            for down, across in tiles(rows, columns, side, network.decoder.halo):
+                indices = grids[batch, down.read, across.read].to(limits.device)
+                tile = _decode_tile(network, indices, realism, (down.keep, across.keep), half)
+                target = pixels[batch, down.scaled(stride).write, across.scaled(stride).write]
+                target.copy_(to_levels(tile)[:, : target.shape[1], : target.shape[2]])
+    return pixels
+
+
+@torch.no_grad()
+def decodes_well_in_half(network: Autoencoder, device: torch.device) -> bool:
+    """Whether fp16 keeps this model's pixels within a level, judged on random and flat grids."""
+    if device.type != "cuda":
+        return False
+    seeded, shape = torch.Generator().manual_seed(0), (4, _PROBE_SIDE, _PROBE_SIDE)
+    grids = torch.randint(network.quantizer.size, shape, generator=seeded, device="cpu")
+    grids[2:] = grids[2:, :1, :1].clone()
+    keep = (slice(0, _PROBE_SIDE),) * 2
+    with full_precision(device):
+        for realism in (0.0, 1.0):
+            exact, half = (
+                _decode_tile(network, grids.to(device), realism, keep, in_half).float().clamp(-1, 1)
+                for in_half in (False, True)
+            )
+            if not 127.5 * (exact - half).abs().max() <= _MOST_HALF_ERROR:
+                return False
+    return True
+
+
+def padded(pixels: Tensor, stride: int) -> Tensor:
+    """(N, 3, H, W), extended down and to the right to whole tokens."""
+    margins = (0, -pixels.shape[3] % stride, 0, -pixels.shape[2] % stride)
+    return pad(pixels, margins) if any(margins) else pixels
+
+
+def _decode_tile(
+    network: Autoencoder, indices: Tensor, realism: float, keep: tuple[slice, slice], half: bool
+) -> Tensor:
+    codes = network.quantizer.codes_of(indices)
+    with torch.autocast(indices.device.type, torch.float16) if half else nullcontext():
+        return decode_tile(network.decoder, codes, realism, keep)

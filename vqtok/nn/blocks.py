@@ -1,0 +1,204 @@
+"""The layers that the networks are made of.
+
+Borders are padded by replication. A flat image then gives one token everywhere, and its edges
+come back like its middle.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vqtok.nn.precision import without_autocast
+from vqtok.nn.winograd import winograd_conv, winograd_is_faster
+
+_NORM_FLOOR = 0.01
+
+
+def pad(features: Tensor, margins: tuple[int, ...] = (1, 1, 1, 1)) -> Tensor:
+    """`margins` are left, right, top and bottom."""
+    # Autocast would pad in fp32, at the cost of two more copies of every feature map.
+    with without_autocast(features.device):
+        return functional.pad(features, margins, mode="replicate")
+
+
+class Conv(nn.Conv2d):
+    """Its weights are drawn by `initialise`, so that building one leaves torch's seed alone."""
+
+    bias: Tensor
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1
+    ) -> None:
+        super().__init__(
+            inputs, outputs, kernel, stride, groups=groups, device="cpu", dtype=torch.float32
+        )
+
+    def reset_parameters(self) -> None:
+        pass
+
+    @torch.no_grad()
+    def initialise(self, generator: torch.Generator) -> None:
+        bound = 1 / math.sqrt(self.weight[0].numel())
+        for parameter in (self.weight, self.bias):
+            parameter.uniform_(-bound, bound, generator=generator)
+
+
+class PaddedConv(Conv):
+    def forward(self, features: Tensor) -> Tensor:
+        margin = (self.kernel_size[0] - self.stride[0] + 1) // 2
+        return super().forward(pad(features, (margin,) * 4))
+
+
+class DepthToSpace(nn.Module):
+    """Pixel shuffle with channels ordered (row, column, channel): a plain copy in NHWC memory."""
+
+    def __init__(self, factor: int) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, features: Tensor) -> Tensor:
+        count, channels, rows, columns = features.shape
+        factor, kept = self.factor, channels // self.factor**2
+        cells = features.permute(0, 2, 3, 1).reshape(count, rows, columns, factor, factor * kept)
+        spread = cells.transpose(2, 3).reshape(count, rows * factor, columns * factor, kept)
+        return spread.permute(0, 3, 1, 2)
+
+
+def space_to_depth(features: Tensor, factor: int) -> Tensor:
+    """The inverse of DepthToSpace."""
+    count, channels, rows, columns = features.shape
+    rows, columns = rows // factor, columns // factor
+    cells = features.permute(0, 2, 3, 1).reshape(count, rows, factor, columns, factor * channels)
+    return cells.transpose(2, 3).reshape(count, rows, columns, -1).permute(0, 3, 1, 2)
+
+
+class Upsample(nn.Module):
+    """A 4×4 transposed convolution of stride 2, in a form whose backward pass is twice as fast."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = PaddedConv(inputs, 4 * outputs, 2)
+        self.spread = DepthToSpace(2)
+
+    def forward(self, features: Tensor) -> Tensor:
+        doubled = self.spread(self.conv(features))[:, :, 1:-1, 1:-1]
+        return doubled.contiguous(memory_format=torch.channels_last)
+
+
+class Folded(NamedTuple):
+    """The weights of a block that realism changes."""
+
+    hidden_bias: Tensor
+    mix_weight: Tensor
+    mix_bias: Tensor
+
+
+class Block(nn.Module):
+    """x + mix(hidden(x)), which starts as the identity and reaches one position around.
+
+    With a dial, realism r adds r × `shift` to the hidden units before their activation, and
+    scales the branch by 1 + r × `gain`. Both fold into weights, so they cost nothing.
+    """
+
+    mix: Conv
+
+    def __init__(self, width: int, hidden_units: int, has_dial: bool) -> None:
+        super().__init__()
+        self.hidden_units, self.has_dial = hidden_units, has_dial
+        if has_dial:
+            self.shift = nn.Parameter(torch.zeros(hidden_units, dtype=torch.float32, device="cpu"))
+            self.gain = nn.Parameter(self.shift.new_zeros(width))
+
+    @torch.no_grad()
+    def initialise(self, generator: torch.Generator) -> None:
+        self.mix.weight.zero_()
+        self.mix.bias.zero_()
+
+    def forward(self, features: Tensor, realism: float = 0.0) -> Tensor:
+        return self.branch(pad(features), self.folded(realism)).add_(features)
+
+    def folded(self, realism: float) -> Folded:
+        if not (self.has_dial and realism):
+            return Folded(self.hidden_bias, self.mix.weight, self.mix.bias)
+        scale = 1 + realism * self.gain
+        return Folded(
+            self.hidden_bias + realism * self.shift,
+            self.mix.weight * scale[:, None, None, None],
+            self.mix.bias * scale,
+        )
+
+    def branch(self, padded: Tensor, folded: Folded) -> Tensor:
+        """What is added to the input, which comes with a margin of one position."""
+        hidden = self.hidden(padded, folded.hidden_bias)
+        return functional.conv2d(hidden, folded.mix_weight, folded.mix_bias)
+
+    @property
+    def hidden_bias(self) -> Tensor:
+        raise NotImplementedError
+
+    def hidden(self, padded: Tensor, bias: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class PlainBlock(Block):
+    """Its hidden units are ReLU(3×3(x))."""
+
+    def __init__(self, width: int, has_dial: bool = False) -> None:
+        super().__init__(width, width, has_dial)
+        self.spatial = Conv(width, width, 3)
+        self.mix = Conv(width, width)
+
+    @property
+    def hidden_bias(self) -> Tensor:
+        return self.spatial.bias
+
+    def hidden(self, padded: Tensor, bias: Tensor) -> Tensor:
+        if self.training and winograd_is_faster(padded):
+            return winograd_conv(padded, self.spatial.weight, bias).relu_()
+        return functional.conv2d(padded, self.spatial.weight, bias).relu_()
+
+
+class GatedBlock(Block):
+    """Its hidden units are SiLU(a) · b, where [a, b] = widen(norm(depthwise 3×3(x))).
+
+    The norm is over one position's channels, so the receptive field stays bounded.
+    """
+
+    def __init__(self, width: int, has_dial: bool = False) -> None:
+        super().__init__(width, 4 * width, has_dial)
+        self.spatial = Conv(width, width, 3, groups=width)
+        self.widen = Conv(width, 4 * width)
+        self.mix = Conv(2 * width, width)
+
+    @torch.no_grad()
+    def initialise(self, generator: torch.Generator) -> None:
+        super().initialise(generator)
+        self.spatial.weight[:, :, 1, 1] += 0.5  # so that a position first sees mostly itself
+
+    @property
+    def hidden_bias(self) -> Tensor:
+        return self.widen.bias
+
+    def hidden(self, padded: Tensor, bias: Tensor) -> Tensor:
+        spread = self.spatial(padded)
+        length = torch.linalg.vector_norm(spread, dim=1, keepdim=True, dtype=torch.float32)
+        scale = (length.square() / spread.shape[1] + _NORM_FLOOR).rsqrt().to(spread.dtype)
+        normed = spread * scale
+        gate, value = (
+            functional.conv2d(normed, weight, half)
+            for weight, half in zip(self.widen.weight.chunk(2), bias.chunk(2), strict=True)
+        )
+        if gate.requires_grad:
+            return functional.silu(gate) * value
+        return functional.silu(gate, inplace=True).mul_(value)
+
+
+BLOCKS = {"plain": PlainBlock, "gated": GatedBlock}
+
+
+def initialise(network: nn.Module, generator: torch.Generator) -> None:
+    """Inner modules first, so that a block has the last word on its convolutions."""
+    network.apply(lambda m: m.initialise(generator) if isinstance(m, Conv | Block) else None)

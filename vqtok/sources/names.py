@@ -1,0 +1,53 @@
+"""What a file's name says that it is."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from vqtok.images.opening import IMAGE_SUFFIXES
+from vqtok.sources.sample import stem_of, suffix_of
+
+# Pictures that a user would expect to be read, so they fail by name instead of being passed over.
+UNSUPPORTED_PICTURES = frozenset(
+    {".jxl", ".exr", ".hdr", ".tga", ".psd", ".svg", ".dcm", ".dds", ".pcx", ".jxr", ".pfm"}
+    | {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
+)
+PICTURE_SUFFIXES = IMAGE_SUFFIXES | UNSUPPORTED_PICTURES
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+UNSUPPORTED_ARCHIVES = (".7z", ".rar", ".tar.zst", ".tzst", ".tar.lz4", ".tar.lz")
+UNSUPPORTED_TABLES = (".arrow", ".npz", ".h5", ".hdf5", ".mdb", ".tfrecord", ".tfrecords", ".mds")
+SIGNATURE_BYTES = 12
+_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avif|heic)", re.DOTALL
+)
+
+
+def kind_of(name: str) -> str:
+    """What a file that is passed over is counted as."""
+    suffix = suffix_of(name)
+    return suffix if re.fullmatch(r"\.[a-z0-9]*[a-z][a-z0-9]*", suffix[:12]) else "other file"
+
+
+def starts_like_a_picture(data: bytes) -> bool:
+    return _SIGNATURES.match(data) is not None
+
+
+def why_unsupported(place: str) -> str:
+    """Empty for a picture whose kind is read."""
+    if (suffix := suffix_of(place)) not in UNSUPPORTED_PICTURES:
+        return ""
+    return f"{place}: {suffix} is not a supported format. Export it as JPEG, PNG, WebP or TIFF."
+
+
+def shared_stems(names: Iterable[str]) -> set[str]:
+    """Stems whose outputs could clash: those of a.png and a.jpg, and that of a.png.jpg."""
+    counts = Counter(stem_of(name).casefold() for name in names)
+    suffixes = IMAGE_SUFFIXES | {".npy"}
+    return {stem for stem, count in counts.items() if count > 1 or suffix_of(stem) in suffixes}
+
+
+def is_safe_name(name: str) -> bool:
+    """Whether joining `name` to a folder stays inside it, on this system."""
+    path = PurePath(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name

@@ -1,0 +1,98 @@
+"""The pictures to train on, each at hand in any order, and the signatures that identify them."""
+
+import hashlib
+import os
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from vqtok.devices import usable_cores
+from vqtok.errors import VqtokError
+from vqtok.files.atomic import remove, writing
+from vqtok.files.npy import ArrayPlace
+from vqtok.images.read import digest_of
+from vqtok.sources.reading import is_ours
+from vqtok.sources.sample import OUR_PICTURES, Pixels, Sample, Span, load
+from vqtok.sources.scan import Scan
+
+_RESIDENT_BYTES = 256 << 20
+_HASHED_TOGETHER = 64
+
+
+class Inventory:
+    """Parquet, zips and compressed tars are read once, forwards. What they yield beyond a
+    modest amount is set aside in a file in `scratch`, until `close`.
+    """
+
+    def __init__(
+        self, scan: Scan, scratch: Path, on_skip: Callable[[str], None], *, with_ours: bool = False
+    ) -> None:
+        self.origin = ", ".join(map(str, scan.paths))
+        self.skipped: dict[str, None] = {}
+        self.passed_over: Counter[str] = Counter()
+        self._on_skip = on_skip
+        self._spool = scratch / f".{uuid.uuid4().hex[:12]}.partial"
+        self._resident = 0
+        found: list[tuple[str, str, Sample]] = []
+        remaining = iter(scan)
+        try:
+            with ThreadPoolExecutor(usable_cores()) as pool:
+                while chunk := list(islice(remaining, _HASHED_TOGETHER)):
+                    for sample, digest in zip(chunk, pool.map(self._digest, chunk), strict=True):
+                        if digest is None and not with_ours:
+                            self.passed_over[OUR_PICTURES] += 1
+                        elif sample.name:
+                            kept = self._set_aside(sample._replace(may_be_ours=False))
+                            found.append((_hash(sample.name), digest or "", kept))
+        except BaseException:
+            self.close()
+            raise
+        self.passed_over += scan.account.passed_over
+        # Ordered by a hash of the name: a fair shuffle that holds out the same images for any seed.
+        found.sort(key=lambda entry: entry[0])
+        self.samples = [sample for _, _, sample in found]
+        self.name_signature = _hash("\0".join(sample.name for sample in self.samples))
+        self.content_signature = _hash("\0".join(digest for _, digest, _ in found))
+
+    def skip(self, problem: str) -> None:
+        if problem not in self.skipped:
+            self.skipped[problem] = None
+            self._on_skip(problem)
+
+    def close(self) -> None:
+        remove(self._spool)
+
+    def _digest(self, sample: Sample) -> str | None:
+        """None for one of vqtok's own pictures, and empty for one that cannot be read."""
+        try:
+            if sample.problem:
+                raise VqtokError(sample.problem)
+            content = load(sample.content, sample.place)
+        except VqtokError as error:
+            self.skip(str(error))
+            return ""
+        return None if is_ours(sample, content) else digest_of(content)
+
+    def _set_aside(self, sample: Sample) -> Sample:
+        content = sample.content
+        if not isinstance(content, bytes | np.ndarray):
+            return sample
+        self._resident += len(content) if isinstance(content, bytes) else content.nbytes
+        if self._resident <= _RESIDENT_BYTES:
+            return sample
+        with writing(self._spool), self._spool.open("ab") as file:
+            start = file.tell()
+            file.write(content if isinstance(content, bytes) else content.tobytes())
+        if isinstance(content, bytes):
+            return sample._replace(content=Span(str(self._spool), start, len(content)))
+        place = ArrayPlace(start, content.shape, content.dtype)
+        return sample._replace(content=Pixels(str(self._spool), place))
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()

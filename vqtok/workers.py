@@ -1,0 +1,119 @@
+"""Worker processes for reading and writing pictures, from loky.
+
+Unlike multiprocessing's, they start without forking a threaded program or importing its main
+script again, so a script needs no `__main__` guard.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from importlib import import_module
+from typing import Any, Self, TypeVar
+
+from vqtok.devices import usable_cores
+from vqtok.errors import UsageError, VqtokError
+
+T = TypeVar("T")
+
+# Processes take some tenths of a second to start, which a small or network-bound job never repays.
+_PATIENCE_SECONDS = 0.05
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class Workers:
+    """With `count` None, a thread does the work until the caller has had to wait for it.
+
+    Then a process for each usable core takes over. A count of 0 keeps to the thread.
+    """
+
+    def __init__(self, count: int | None, preload: str) -> None:
+        if count is not None and count < 0:
+            raise UsageError("--workers must be 0 or more.")
+        if multiprocessing.current_process().daemon:  # as a DataLoader's are; it may start none
+            count = 0
+        self._count, self._preload = count, preload
+        self._thread = ThreadPoolExecutor(1)
+        self._processes: Any = None
+        self._started: Future[Any] | None = None
+        self._waited = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        if self._processes:
+            self._processes.shutdown()  # the few tasks in hand are short
+
+    @property
+    def backlog(self) -> int:
+        """How many tasks to keep submitted."""
+        return 2 * (self._count or 1) + 2 if self._are_ready() else 3
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        if self._processes is None:
+            if self._count is None and self._waited > _PATIENCE_SECONDS:
+                self._count = usable_cores() if usable_cores() > 1 else 0
+                self._started = self._start() if self._count else None
+            elif self._count:
+                self._start()
+        try:
+            executor = self._processes if self._are_ready() else self._thread
+            return executor.submit(function, *arguments)
+        except BrokenExecutor as error:
+            failed: Future[T] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def result(self, future: Future[T], place: object) -> T:
+        """`place` is the first file of the task."""
+        began = time.monotonic()
+        try:
+            return future.result()
+        except BrokenExecutor as error:
+            raise VqtokError(
+                f"{place}: a worker process died at or soon after this file, perhaps for lack "
+                "of memory. Run the command again, with fewer --workers."
+            ) from error
+        finally:
+            self._waited += time.monotonic() - began
+
+    def _are_ready(self) -> bool:
+        return self._processes is not None and (self._started is None or self._started.done())
+
+    def _start(self) -> Future[Any]:
+        import loky
+
+        self._processes = loky.ProcessPoolExecutor(
+            self._count,
+            initializer=_prepare,
+            initargs=(os.getpid(), self._preload),
+            env=_ONE_THREAD,
+        )
+        if not hasattr(signal, "pthread_sigmask"):
+            return self._processes.submit(os.getpid)
+        # Workers inherit the mask, which shields them from Ctrl-C until they can ignore it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return self._processes.submit(os.getpid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _prepare(parent: int, preload: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to answer
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    import_module(preload)
+
+
+def _end_with(parent: int) -> None:
+    """A job that is killed cannot stop its workers."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
