@@ -21,11 +21,14 @@ from conftest import (
     torchrun,
     write_tiny_recipe,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 
 import vqtok
 from vqtok.models.autoencoder import to_levels, to_unit_range
+from vqtok.nn.padding import ChannelsLastPad
 from vqtok.stats.log import read_log
 from vqtok.training.crops import Window
 from vqtok.training.optimizer import Soap
@@ -187,3 +190,15 @@ def test_one_steps_losses_are_the_prototypes(monkeypatch, tmp_path):
     norm = torch.nn.utils.get_total_norm(gradients)
     expected = [distortion, 0.9 * commitment, distance, sum(critics), norm]
     assert found == pytest.approx(list(map(float, expected)), rel=1e-4)
+
+
+@given(st.lists(st.integers(0, 3), min_size=4, max_size=4), st.integers(1, 4), st.integers(1, 4))
+def test_the_gpus_padding_has_torchs_values_and_gradients(margins, height, width):
+    features = torch.randn(2, 3, height, width, requires_grad=True)
+    ours = ChannelsLastPad.apply(features, margins)
+    theirs = torch.nn.functional.pad(features, margins, mode="replicate")
+    upstream = torch.randn_like(theirs)
+    assert ours.equal(theirs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, features, upstream) for x in (ours, theirs))
+    )

@@ -28,7 +28,7 @@ def is_first_process() -> bool:
     return not is_launched() or os.environ["RANK"] == "0"
 
 
-@dataclass
+@dataclass(eq=False)
 class Team:
     """With one member, every method does its work alone."""
 

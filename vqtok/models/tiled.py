@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
-from vqtok.nn.blocks import pad
+from vqtok.nn.padding import pad
 from vqtok.nn.pieces import decode_tile, encode_tile
 from vqtok.nn.precision import full_precision
 from vqtok.nn.tiling import tiles

@@ -1,8 +1,4 @@
-"""The layers that the networks are made of.
-
-Borders are padded by replication. A flat image then gives one token everywhere, and its edges
-come back like its middle.
-"""
+"""The layers that the networks are made of."""
 
 import math
 from typing import NamedTuple
@@ -11,17 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vqtok.nn.precision import without_autocast
+from vqtok.nn.padding import pad
 from vqtok.nn.winograd import winograd_conv, winograd_is_faster
 
 _NORM_FLOOR = 0.01
-
-
-def pad(features: Tensor, margins: tuple[int, ...] = (1, 1, 1, 1)) -> Tensor:
-    """`margins` are left, right, top and bottom."""
-    # Autocast would pad in fp32, at the cost of two more copies of every feature map.
-    with without_autocast(features.device):
-        return functional.pad(features, margins, mode="replicate")
 
 
 class Conv(nn.Conv2d):

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from vqtok.nn.blocks import Block, DepthToSpace, Upsample, pad
+from vqtok.nn.blocks import Block, DepthToSpace, Upsample
 from vqtok.nn.networks import Decoder, Encoder
+from vqtok.nn.padding import pad
 
 _PIECE_VALUES = 1 << 21
 

@@ -80,3 +80,6 @@ class Replayed:
         except RuntimeError as error:
             self._on_warning(f"No CUDA graph, so training is slower ({cause_of(error)}).")
             self._wanted = False
+            # torch's generator stays in capture mode until some capture ends well.
+            with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+                held.zero_()
