@@ -18,8 +18,14 @@ from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import StoredModel
 
-SOURCES = {"Folder": "", "Tar": ".tar", "Parquet": ".parquet", "Zip": ".zip", "Gzipped tar": ".tgz"}
-COUNT = 2500 * usable_cores()
+SOURCES = {
+    "Folder": "",
+    "Tars": ".tar",
+    "Parquet": ".parquet",
+    "Zip": ".zip",
+    "Gzipped tar": ".tgz",
+}
+COUNT = 2000 * usable_cores()
 
 
 def jpegs(images):
@@ -62,8 +68,15 @@ def feeding(images, folder):
     one_core = len(paths) / seconds(lambda: [vqtok.read_image(p, size=256) for p in paths])
     trivial.encode(files[0])
     for kind, suffix in SOURCES.items():
-        source = write_source(folder / f"source{suffix}", files, COUNT)
-        rate = COUNT / packing_seconds(source, folder, model=trivial)
+        count = min(COUNT, 5000) if suffix == ".tgz" else COUNT  # it is slow to make
+        source = folder / f"source{suffix}"
+        if suffix == ".tar":  # in shards, as data sets come
+            (source := folder / "shards").mkdir()
+            for number in range(count // 2000):
+                write_source(source / f"{number:02}.tar", files, 2000)
+        else:
+            write_source(source, files, count)
+        rate = count / packing_seconds(source, folder, model=trivial)
         rows.append([kind, "trivial", f"{rate:,.0f}", f"{rate / one_core / usable_cores():.0%}"])
     if not torch.cuda.is_available():
         source, count = write_source(folder / "some", files, 1000), 1000

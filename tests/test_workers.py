@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import command, contents, photo, picture_bytes, save_photo, write_files
+import torch
+from conftest import command, contents, photo, picture_bytes, save_photo, tar_bytes, write_files
 from hypothesis import given
 from hypothesis import strategies as st
 
 import vqtok
+from vqtok.files.trays import Trays, serve
 from vqtok.jobs.batching import in_batches
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -109,3 +111,38 @@ def test_a_job_and_its_workers_end_together(event):
     assert job.returncode and len(workers) == 2 and not any(map(is_running, workers))
     assert "Traceback" not in errors
     assert ("a worker process died" in errors) == (event == "a worker dies")
+
+
+def test_shards_that_workers_list_ahead_give_the_same_pack(tiny):
+    for shard in range(3):
+        members = {
+            f"{n}.{kind}": picture_bytes(n) if kind == "png" else b"%d" % shard
+            for n in range(4)
+            for kind in ("png", "txt")
+        }
+        write_files("s", {f"{shard}.tar": tar_bytes(members)[: 6000 if shard == 1 else None]})
+    write_files("s", {"3.tar": "junk", "4.tar": tar_bytes(members, "w:gz")})
+    one, two = (vqtok.encode_files("s", f"k{n}", model=tiny, pack=True, workers=n) for n in (0, 2))
+    assert (one.failed, one.passed_over, contents("k0")) == (
+        two.failed,
+        two.passed_over,
+        contents("k2"),
+    )
+    assert len(one.failed) == 2 and one.encoded > 12
+
+
+@needs_proc
+def test_a_tray_is_reused_only_when_its_arrays_are_gone():
+    trays = Trays()
+
+    def arrays(value):
+        tray = trays.take()
+        return tray, trays.collect(tray, serve(os.getpid(), tray, lambda: [np.full((2, 9), value)]))
+
+    first, (array,) = arrays(1)
+    view = torch.from_numpy(array[1:])
+    del array
+    assert arrays(2)[0] != first and view.tolist() == [[1] * 9]
+    del view
+    assert trays.take() == first
+    trays.close()

@@ -13,20 +13,27 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
 from importlib import import_module
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from vqtok.devices import usable_cores
 from vqtok.errors import UsageError, VqtokError
+from vqtok.files import trays
 
 T = TypeVar("T")
 
-# Processes take some tenths of a second to start, which a small or network-bound job never repays.
+# Processes take some tenths of a second to start, which a small job never repays.
 _PATIENCE_SECONDS = 0.05
+_MOST_WORKERS = 32  # one main process cannot take more from them
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
+class Task(NamedTuple, Generic[T]):
+    future: Future[Any]
+    tray: int | None = None
+
+
 class Workers:
-    """With `count` None, a thread does the work until the caller has had to wait for it.
+    """With `count` None, a thread does the work until `hurry` is called or the caller has to wait.
 
     Then a process for each usable core takes over. A count of 0 keeps to the thread.
     """
@@ -39,7 +46,8 @@ class Workers:
         self._count, self._preload = count, preload
         self._thread = ThreadPoolExecutor(1)
         self._processes: Any = None
-        self._started: Future[Any] | None = None
+        self._starting: Future[Any] | None = None
+        self._trays = trays.Trays()
         self._waited = 0.0
 
     def __enter__(self) -> Self:
@@ -49,42 +57,53 @@ class Workers:
         self._thread.shutdown(cancel_futures=True)
         if self._processes:
             self._processes.shutdown()  # the few tasks in hand are short
+        self._trays.close()
 
     @property
     def backlog(self) -> int:
         """How many tasks to keep submitted."""
-        return 2 * (self._count or 1) + 2 if self._are_ready() else 3
+        return 2 * (self._count or 1) + 2 if self.has_processes else 3
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        if self._processes is None:
-            if self._count is None and self._waited > _PATIENCE_SECONDS:
-                self._count = usable_cores() if usable_cores() > 1 else 0
-                self._started = self._start() if self._count else None
-            elif self._count:
-                self._start()
+    @property
+    def has_processes(self) -> bool:
+        return self._processes is not None and (self._starting is None or self._starting.done())
+
+    def hurry(self) -> None:
+        """Start the processes now. The thread goes on until they are ready."""
+        if self._count is None:
+            self._count = min(cores, _MOST_WORKERS) if (cores := usable_cores()) > 1 else 0
+            self._starting = self._start() if self._count else None
+
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
+        if self._waited > _PATIENCE_SECONDS:
+            self.hurry()
+        if self._count and self._processes is None:
+            self._start()
+        if not self.has_processes:
+            return Task(self._thread.submit(function, *arguments))
         try:
-            executor = self._processes if self._are_ready() else self._thread
-            return executor.submit(function, *arguments)
+            if (tray := self._trays.take()) is None:
+                return Task(self._processes.submit(function, *arguments))
+            return Task(
+                self._processes.submit(trays.serve, os.getpid(), tray, function, *arguments), tray
+            )
         except BrokenExecutor as error:
             failed: Future[T] = Future()
             failed.set_exception(error)
-            return failed
+            return Task(failed)
 
-    def result(self, future: Future[T], place: object) -> T:
+    def result(self, task: Task[T], place: object) -> T:
         """`place` is the first file of the task."""
         began = time.monotonic()
         try:
-            return future.result()
+            result = task.future.result()
         except BrokenExecutor as error:
             raise VqtokError(
                 f"{place}: a worker process died at or soon after this file, perhaps for lack "
                 "of memory. Run the command again, with fewer --workers."
             ) from error
-        finally:
-            self._waited += time.monotonic() - began
-
-    def _are_ready(self) -> bool:
-        return self._processes is not None and (self._started is None or self._started.done())
+        self._waited += time.monotonic() - began
+        return result if task.tray is None else self._trays.collect(task.tray, result)
 
     def _start(self) -> Future[Any]:
         import loky
@@ -107,6 +126,8 @@ class Workers:
 
 def _prepare(parent: int, preload: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to answer
+    if hasattr(os, "nice"):
+        os.nice(5)  # every result passes through the main process, so that goes first
     warnings.filterwarnings("ignore", module=r"PIL\.")
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     import_module(preload)

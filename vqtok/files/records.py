@@ -28,6 +28,7 @@ _KINDS = {
     "shard": ("one shard of a pack", "Give the pack's folder."),
     "collection": ("the index of a token folder or pack", "Give the folder."),
 }
+_to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
 
 class Part(BaseModel):
@@ -44,7 +45,7 @@ class Record(Part):
 
     def to_json(self) -> str:
         fields = {"kind": self.KIND, "format_version": self.VERSION, **self.model_dump()}
-        return json.dumps(fields, sort_keys=True, separators=(",", ":"), allow_nan=False)
+        return _to_json(fields)
 
     @classmethod
     def from_json(cls, text: str | bytes, name: object) -> Self:

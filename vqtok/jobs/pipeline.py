@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from vqtok.distributed import ALONE, Team
 from vqtok.images.options import ReadOptions
 from vqtok.jobs.batching import Start, in_batches
-from vqtok.sources.reading import Order, Reading, read_ahead
+from vqtok.sources.reading import Order, Reading, read_ahead, reading_workers
 from vqtok.sources.sample import OUR_PICTURES
 from vqtok.sources.scan import Scan
 from vqtok.tokens.output import Output
@@ -41,8 +40,11 @@ class Pipeline:
             for number, sample in enumerate(self.scan)
             if output.is_mine(number, self.team)
         )
-        reads = read_ahead(orders, self.options, self.scan.selection, self.workers)
-        with closing(reads):
+        with reading_workers(self.workers) as pool:
+            if self.scan.is_large():
+                pool.hurry()
+            self.scan.pool = pool
+            reads = read_ahead(orders, self.options, self.scan.selection, pool)
             for (order, reading), result in in_batches(reads, _shape_of, network, pass_pixels):
                 if reading.problem:
                     self.failed[order.number] = reading.problem

@@ -1,7 +1,6 @@
 """Writing pictures in worker processes, while the network makes the next ones."""
 
 from collections import deque
-from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from vqtok.files.atomic import UnusableName
 from vqtok.images.write import Stamp, write_picture
-from vqtok.workers import Workers
+from vqtok.workers import Task, Workers
 
 _CHUNK_PIXELS = 1 << 19
 _CHUNK_PICTURES = 64
@@ -31,7 +30,7 @@ class Saver:
         self.failed: list[str] = []
         self._pool = Workers(workers, preload=__name__)
         self._chunk: list[_Write] = []
-        self._pending: deque[tuple[Path, Future[list[str]]]] = deque()
+        self._pending: deque[tuple[Path, Task[list[str]]]] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -59,8 +58,8 @@ class Saver:
 
     def _settle(self, most: int) -> None:
         while len(self._pending) > most:
-            path, future = self._pending.popleft()
-            self.failed += self._pool.result(future, path)
+            path, task = self._pending.popleft()
+            self.failed += self._pool.result(task, path)
 
 
 def _write_all(writes: list[_Write]) -> list[str]:

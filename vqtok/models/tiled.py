@@ -20,7 +20,7 @@ _PROBE_SIDE = 24
 
 def pass_pixels(device: torch.device) -> int:
     """A CPU is fastest while features stay in cache, a GPU when it is kept full."""
-    return 1 << (19 if device.type == "cpu" else 23)
+    return 1 << (19 if device.type == "cpu" else 22)
 
 
 class Pass(NamedTuple):

@@ -13,6 +13,21 @@ from vqtok.nn.winograd import winograd_conv, winograd_is_faster
 _NORM_FLOOR = 0.01
 
 
+def convolve(features: Tensor, kernel: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
+    """A dense convolution without padding.
+
+    For inference on CUDA it is a matrix product over patches. In true fp32 cuDNN takes nearly
+    twice as long, and in any precision it adds a 1×1's bias in a second pass.
+    """
+    side = kernel.shape[2]
+    is_inference = features.is_cuda and not torch.is_grad_enabled()
+    if not is_inference or (side > 1 and torch.is_autocast_enabled("cuda")):
+        return functional.conv2d(features, kernel, bias, stride)
+    patches = features.permute(0, 2, 3, 1).unfold(1, side, stride).unfold(2, side, stride)
+    rows = patches.permute(0, 1, 2, 4, 5, 3).flatten(3)
+    return functional.linear(rows, kernel.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
+
+
 class Conv(nn.Conv2d):
     """Its weights are drawn by `initialise`, so that building one leaves torch's seed alone."""
 
@@ -27,6 +42,11 @@ class Conv(nn.Conv2d):
 
     def reset_parameters(self) -> None:
         pass
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.groups > 1:
+            return super().forward(features)
+        return convolve(features, self.weight, self.bias, self.stride[0])
 
     @torch.no_grad()
     def initialise(self, generator: torch.Generator) -> None:
@@ -122,7 +142,7 @@ class Block(nn.Module):
     def branch(self, padded: Tensor, folded: Folded) -> Tensor:
         """What is added to the input, which comes with a margin of one position."""
         hidden = self.hidden(padded, folded.hidden_bias)
-        return functional.conv2d(hidden, folded.mix_weight, folded.mix_bias)
+        return convolve(hidden, folded.mix_weight, folded.mix_bias)
 
     @property
     def hidden_bias(self) -> Tensor:
@@ -147,7 +167,7 @@ class PlainBlock(Block):
     def hidden(self, padded: Tensor, bias: Tensor) -> Tensor:
         if self.training and winograd_is_faster(padded):
             return winograd_conv(padded, self.spatial.weight, bias).relu_()
-        return functional.conv2d(padded, self.spatial.weight, bias).relu_()
+        return convolve(padded, self.spatial.weight, bias).relu_()
 
 
 class GatedBlock(Block):
@@ -177,7 +197,7 @@ class GatedBlock(Block):
         scale = (length.square() / spread.shape[1] + _NORM_FLOOR).rsqrt().to(spread.dtype)
         normed = spread * scale
         gate, value = (
-            functional.conv2d(normed, weight, half)
+            convolve(normed, weight, half)
             for weight, half in zip(self.widen.weight.chunk(2), bias.chunk(2), strict=True)
         )
         if gate.requires_grad:

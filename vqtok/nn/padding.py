@@ -34,7 +34,7 @@ class ChannelsLastPad(torch.autograd.Function):
         return features.permute(0, 2, 3, 1)[:, rows[:, None], columns].permute(0, 3, 1, 2)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         left, right, top, bottom = context.margins
         folded = _fold(_fold(gradient.permute(0, 2, 3, 1), 1, top, bottom), 2, left, right)
         return folded.permute(0, 3, 1, 2), None

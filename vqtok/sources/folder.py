@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from vqtok.images.write import is_named_as_ours, read_stamp
 from vqtok.sources import fields, names
 from vqtok.sources.array import is_meant_as_pictures
 from vqtok.sources.inputs import Folder, walk
-from vqtok.sources.kinds import CONTAINER_SUFFIXES, source_of
+from vqtok.sources.kinds import CONTAINER_SUFFIXES, prepare, source_of
 from vqtok.sources.labels import Position
 from vqtok.sources.metadata import TABLE_NAMES, MetadataTable
 from vqtok.sources.sample import (
@@ -28,6 +29,8 @@ from vqtok.sources.sample import (
     stem_of,
     suffix_of,
 )
+
+_PREPARE_EVERY = 256
 
 
 class _Above(NamedTuple):
@@ -63,15 +66,19 @@ def samples(root: Path, context: Context, output: Path | None) -> Iterator[Sampl
                 above[f"{folder.prefix}{name}/"] = here._replace(position=position)
 
 
-def contained(path: str, context: Context, *, is_beside_pictures: bool = False) -> Iterator[Sample]:
-    """The samples of a container. What goes wrong with it is its last."""
+def contained(
+    path: str, following: str, context: Context, *, is_beside_pictures: bool
+) -> Iterator[Sample]:
+    """The samples of a container, and then what went wrong with it. `following` is next."""
     inside = context._replace(position=context.position.of_container(os.path.basename(path)))
     account = context.account
     rows, found = account.passed_over["row without a picture"], False
     try:
         source = source_of(path)
         assert source
-        for sample in source(path, inside):
+        for number, sample in enumerate(source(path, inside)):
+            if number % _PREPARE_EVERY == 0:  # the workers may only just have started
+                prepare(following, context)
             found = True
             yield sample
         if not found and rows == account.passed_over["row without a picture"]:
@@ -89,7 +96,14 @@ def contained(path: str, context: Context, *, is_beside_pictures: bool = False) 
         yield failure(error)
 
 
-def loose_sample(path: str, name: str, texts: dict[str, str], position: Position) -> Sample:
+def loose_sample(
+    path: str,
+    name: str,
+    texts: dict[str, str],
+    position: Position,
+    shares_stem: bool,
+    may_be_ours: bool = False,
+) -> Sample:
     """`texts` has the file of each field."""
     content: Content = Span(path)
     problem = names.why_unsupported(path)
@@ -106,6 +120,8 @@ def loose_sample(path: str, name: str, texts: dict[str, str], position: Position
         field_files=tuple(FieldFile(key, text, Span(text)) for key, text in texts.items()),
         label=None if texts and fields.has_label_file(texts) else position.label,
         split=position.split,
+        shares_stem=shares_stem,
+        may_be_ours=may_be_ours,
         problem=problem,
     )
 
@@ -120,7 +136,7 @@ class _Files:
         self.texts: list[str] = []
         self.problems: list[str] = []
         self.table: str | None = None
-        self._is_output = is_output
+        self._is_output, self._start = is_output, os.path.join(folder.path, "")
         self._text_suffixes = fields.text_suffixes(context.selection, is_shard=False)
         for file in folder.files:
             if kind := self._sort(file):
@@ -135,7 +151,7 @@ class _Files:
         context, prefix, position = self.context, self.folder.prefix, above.position
         pairs = fields.pair_by_stem(self.pictures, self.texts)
         clashes = names.shared_stems(self.pictures)
-        containers = set(self.containers)
+        containers = dict(zip_longest(self.containers, self.containers[1:], fillvalue=""))
         kinds = {suffix_of(file) for file in containers}
         used: set[str] = set()
         # Parquet first, since it may describe the loose files.
@@ -148,16 +164,16 @@ class _Files:
                 # It keeps its extension as a folder name, so it cannot clash with a real folder.
                 inside = context._replace(prefix=f"{prefix}{file}/", position=position)
                 is_beside = bool(self.pictures or self.folder.folders or len(kinds) > 1)
-                yield from contained(path, inside, is_beside_pictures=is_beside)
+                following = self._path(containers[file])
+                yield from contained(path, following, inside, is_beside_pictures=is_beside)
             elif context.claimed and hash(os.path.abspath(path)) in context.claimed:
                 context.account.passed_over["picture read through its table"] += 1
             else:
                 texts = pairs.get(file, {})
                 used.update(texts.values())
                 paths = {key: self._path(text) for key, text in texts.items()}
-                sample = loose_sample(path, prefix + file, paths, position)._replace(
-                    shares_stem=stem_of(file).casefold() in clashes, may_be_ours=skip_ours
-                )
+                clash = bool(clashes) and stem_of(file).casefold() in clashes
+                sample = loose_sample(path, prefix + file, paths, position, clash, skip_ours)
                 relative = sample.name.removeprefix(above.table_prefix)
                 yield above.table.describe(sample, relative) if above.table else sample
         context.account.field_files += len(used)
@@ -210,7 +226,7 @@ class _Files:
         return None
 
     def _path(self, file: str) -> str:
-        return os.path.join(self.folder.path, file)
+        return self._start + file
 
 
 def _open_table(path: str, context: Context) -> MetadataTable:

@@ -42,3 +42,9 @@ def source_of(path: str) -> Source | None:
 def is_container(path: Path) -> bool:
     """Whether this input stands for any number of pictures, rather than for one."""
     return path.is_dir() or source_of(str(path)) is not None
+
+
+def prepare(path: str, context: Context) -> None:
+    """Say that this container is next."""
+    if suffix_of(path) == ".tar":
+        context.listings.request(path, tar.plain_listing)

@@ -2,8 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,10 +14,10 @@ from vqtok.limits import TooManyPixels
 from vqtok.sources.fields import read_fields
 from vqtok.sources.labels import Label
 from vqtok.sources.sample import Content, Sample, Selection, load
-from vqtok.workers import Workers
+from vqtok.workers import Task, Workers
 
 # A chunk is long enough to be worth sending, and short enough to spread the work evenly.
-_CHUNK_SECONDS = 0.04
+_CHUNK_SECONDS = 0.1
 _CHUNK_BYTES = 8 << 20
 _CHUNK_SAMPLES = 256
 # What a worker may decode for one chunk, and of one picture that it will shrink. The rest is left
@@ -46,27 +45,29 @@ class Reading:
     postponed: Content | None = None
 
 
+def reading_workers(count: int | None) -> Workers:
+    return Workers(count, preload=__name__)
+
+
 def read_ahead(
-    orders: Iterable[Order], options: ReadOptions, selection: Selection, workers: int | None
-) -> Generator[tuple[Order, Reading], None, None]:
-    pending: deque[tuple[list[Order], Future[tuple[list[Reading], float]]]] = deque()
+    orders: Iterable[Order], options: ReadOptions, selection: Selection, pool: Workers
+) -> Iterator[tuple[Order, Reading]]:
+    pending: deque[tuple[list[Order], Task[tuple[list[Reading], float]]]] = deque()
     remaining, count = iter(orders), 1
-    with Workers(workers, preload=__name__) as pool:
-        while True:
-            while len(pending) < pool.backlog and (chunk := _chunk(remaining, count)):
-                pending.append((chunk, pool.submit(_read_chunk, chunk, options, selection)))
-            if not pending:
-                return
-            chunk, future = pending.popleft()
-            readings, seconds = pool.result(future, chunk[0].sample.place)
-            del future
-            size = sum(reading.picture.views.nbytes for reading in readings if reading.picture)
-            growth = min(2, _CHUNK_SECONDS / max(seconds, 1e-6), _CHUNK_BYTES / max(size, 1))
-            count = min(max(1, round(len(chunk) * growth)), _CHUNK_SAMPLES)
-            for order, reading in zip(chunk, readings, strict=True):
-                if reading.postponed is not None:
-                    _decode(order.sample, reading, reading.postponed, options, options.max_pixels)
-                yield order, reading
+    while True:
+        while len(pending) < pool.backlog and (chunk := _chunk(remaining, count)):
+            pending.append((chunk, pool.submit(_read_chunk, chunk, options, selection)))
+        if not pending:
+            return
+        chunk = pending[0][0]
+        readings, seconds = pool.result(pending.popleft()[1], chunk[0].sample.place)
+        size = sum(reading.picture.views.nbytes for reading in readings if reading.picture)
+        growth = min(4, _CHUNK_SECONDS / max(seconds, 1e-6), _CHUNK_BYTES / max(size, 1))
+        count = min(max(1, round(len(chunk) * growth)), _CHUNK_SAMPLES)
+        for order, reading in zip(chunk, readings, strict=True):
+            if reading.postponed is not None:
+                _decode(order.sample, reading, reading.postponed, options, options.max_pixels)
+            yield order, reading
 
 
 def read_sample(sample: Sample, options: ReadOptions) -> Reading:

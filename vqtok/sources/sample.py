@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vqtok.errors import reading
 from vqtok.files.npy import ArrayPlace
 from vqtok.sources.labels import Label, Position
+from vqtok.workers import Task, Workers
 
 OUR_PICTURES = "picture made by vqtok"
 
@@ -80,12 +82,30 @@ class Account:
     declared_classes: dict[str, None] = field(default_factory=dict)
 
 
+class Listings:
+    """A worker lists the next container while this one is read, so that reading never runs dry."""
+
+    def __init__(self, pool: Workers | None) -> None:
+        self._pool = pool
+        self._tasks: dict[str, Task[Any]] = {}
+
+    def request(self, path: str, lister: Callable[[str], Any]) -> None:
+        if self._pool and self._pool.has_processes and path not in self._tasks:
+            self._tasks[path] = self._pool.submit(lister, path)
+
+    def take(self, path: str) -> Any:
+        """None unless it was requested in time."""
+        task = self._tasks.pop(path, None)
+        return self._pool.result(task, path) if self._pool and task else None
+
+
 class Context(NamedTuple):
     """Where in the job a source is."""
 
     selection: Selection
     account: Account
     claimed: set[int]  # hashes of the paths of loose files that a table has yielded
+    listings: Listings
     prefix: str = ""  # of the names: empty, or ending in /
     position: Position = Position()
 
@@ -106,11 +126,19 @@ def load(content: Content, place: str, most: int = -1) -> bytes | np.ndarray:
 
 
 def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+    return _split(name)[1].lower()
 
 
 def stem_of(name: str) -> str:
-    return os.path.splitext(name)[0]
+    return _split(name)[0]
+
+
+def _split(name: str) -> tuple[str, str]:
+    """`os.path.splitext`, with a shortcut for the usual case: it is called for every file."""
+    stem, _, suffix = name.rpartition(".")
+    if suffix.isalnum() and stem[-1:].isalnum():
+        return stem, f".{suffix}"
+    return os.path.splitext(name)
 
 
 def is_hidden(name: str) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from vqtok.errors import VqtokError
@@ -14,6 +15,7 @@ from vqtok.sources.names import PICTURE_SUFFIXES, shared_stems
 from vqtok.sources.sample import (
     Account,
     Context,
+    Listings,
     Pixels,
     Sample,
     Selection,
@@ -22,6 +24,9 @@ from vqtok.sources.sample import (
     stem_of,
     suffix_of,
 )
+from vqtok.workers import Workers
+
+_MANY_FILES, _MANY_BYTES = 1000, 32 << 20
 
 
 class Scan:
@@ -37,7 +42,7 @@ class Scan:
         self.paths, self.selection, self._output = paths, selection, output
         self._names = names or input_names(paths)
         self.account = Account()
-        self._survey: tuple[int, int] | None = None
+        self.pool: Workers | None = None  # to list containers ahead
         self._seen = self._contained = self._contained_bytes = 0
         self._ended = False
 
@@ -45,7 +50,9 @@ class Scan:
         self.account = Account()
         self._seen = self._contained = self._contained_bytes = 0
         self._ended = False
-        for sample in self._samples(Context(self.selection, self.account, set())):
+        for sample in self._samples(
+            Context(self.selection, self.account, set(), Listings(self.pool))
+        ):
             self._seen += 1
             if size := _size_in_container(sample):
                 self._contained += 1
@@ -62,11 +69,17 @@ class Scan:
         """How many samples there are. Until the end, containers are judged by their size."""
         if self._ended:
             return self._seen
-        if self._survey is None:
-            self._survey = _survey(self.paths)
         loose, container_bytes = self._survey
         contained = self._contained * container_bytes // max(1, self._contained_bytes)
         return max(self._seen, loose + contained)
+
+    def is_large(self) -> bool:
+        loose, container_bytes = self._survey
+        return loose >= _MANY_FILES or container_bytes >= _MANY_BYTES
+
+    @cached_property
+    def _survey(self) -> tuple[int, int]:
+        return _survey(self.paths)
 
     def nothing_found(self, passed_over: Iterable[str]) -> VqtokError:
         kinds = ", ".join(list(passed_over)[:6])
@@ -80,7 +93,10 @@ class Scan:
         clashes = shared_stems(self._names)
         positions = [Position()] if alone else _positions(self.paths, self._names)
         used: set[str] = set()
-        for path, name, position in zip(self.paths, self._names, positions, strict=True):
+        followers = [*map(str, self.paths[1:]), ""]
+        for path, following, name, position in zip(
+            self.paths, followers, self._names, positions, strict=True
+        ):
             inside = context._replace(prefix="" if alone else f"{name}/", position=position)
             try:
                 holds_many = is_container(path)
@@ -90,12 +106,14 @@ class Scan:
             if path.is_dir():
                 yield from folder.samples(path, inside, self._output)
             elif holds_many:
-                yield from folder.contained(str(path), inside, is_beside_pictures=not alone)
+                yield from folder.contained(
+                    str(path), following, inside, is_beside_pictures=not alone
+                )
             else:
                 texts = self._texts_beside(str(path))
                 used.update(texts.values())
-                sample = folder.loose_sample(str(path), name, texts, position)
-                yield sample._replace(shares_stem=stem_of(name).casefold() in clashes)
+                clash = stem_of(name).casefold() in clashes
+                yield folder.loose_sample(str(path), name, texts, position, clash)
         self.account.field_files += len(used)
 
     def _texts_beside(self, path: str) -> dict[str, str]:

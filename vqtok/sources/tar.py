@@ -6,6 +6,7 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, NamedTuple
 
 from vqtok.errors import VqtokError, cause_of, reading
@@ -26,17 +27,30 @@ class _Entry(NamedTuple):
     is_spooled: bool = False  # then the offset is in the spool
 
 
+_Listing = tuple[list[str], list[_Entry | str], str, bool]
+
+
 def samples(path: str, context: Context) -> Iterator[Sample]:
+    listing = context.listings.take(path)
     with reading(path), open(path, "rb") as file, tempfile.SpooledTemporaryFile(1 << 24) as spool:
         try:
             opened = tarfile.open(fileobj=file)  # noqa: SIM115 (closed below)
         except _DAMAGE as error:
             raise VqtokError(f"{path}: not a complete tar. Download it again.") from error
         with opened:
-            tar = _Tar(path, opened, opened.fileobj is not file, spool, context)
+            texts = text_suffixes(context.selection, is_shard=True)
+            tar = _Tar(path, opened, spool if opened.fileobj is not file else None, texts, listing)
             yield from archive.samples(tar, context, is_cut=tar.is_cut)
         if tar.problem:
             yield failure(tar.problem)
+
+
+def plain_listing(path: str) -> _Listing | None:
+    """None for a tar that is compressed after all, or that fails in a way `samples` will name."""
+    with suppress(*_DAMAGE), tarfile.open(path, "r:") as opened:
+        tar = _Tar(path, opened, None, frozenset(), None)
+        return tar.names, tar.entries, tar.problem, tar.is_cut
+    return None
 
 
 class _Tar:
@@ -49,14 +63,22 @@ class _Tar:
     is_shard = True
 
     def __init__(
-        self, path: str, tar: tarfile.TarFile, compressed: bool, spool: IO[bytes], context: Context
+        self,
+        path: str,
+        tar: tarfile.TarFile,
+        spool: IO[bytes] | None,
+        texts: frozenset[str],
+        listing: _Listing | None,
     ) -> None:
-        self.path, self._tar, self._compressed, self._spool = path, tar, compressed, spool
-        self._texts = text_suffixes(context.selection, is_shard=True)
+        """Only a compressed tar has a `spool`, for the members with the suffixes `texts`."""
+        self.path, self._tar, self._spool, self._texts = path, tar, spool, texts
         self._last: tuple[_Entry | None, bytes] = (None, b"")
         self.problem, self.is_cut = "", False
         self.names: list[str] = []
-        self._entries: list[_Entry | str] = []  # a string is the target of a link
+        self.entries: list[_Entry | str] = []  # a string is the target of a link
+        if listing:
+            self.names, self.entries, self.problem, self.is_cut = listing
+            return
         try:
             self._list()
         except _DAMAGE as error:
@@ -68,24 +90,24 @@ class _Tar:
         self._follow_links()
 
     def size(self, member: int) -> int:
-        entry = self._entries[member]
+        entry = self.entries[member]
         return 0 if isinstance(entry, str) else entry.size
 
     def order(self, member: int) -> int:
-        entry = self._entries[member]
-        return entry.offset if self._compressed and not isinstance(entry, str) else member
+        entry = self.entries[member]
+        return entry.offset if self._spool and not isinstance(entry, str) else member
 
     def content(self, member: int, most: int) -> bytes | Span:
-        entry, place = self._entries[member], f"{self.path}/{self.names[member]}"
+        entry, place = self.entries[member], f"{self.path}/{self.names[member]}"
         if isinstance(entry, str):
             raise VqtokError(
                 f"{place}: is a device, or a link to a file outside the archive. "
                 "Rebuild the tar with --dereference."
             )
-        if entry.is_spooled:
+        if entry.is_spooled and self._spool:
             self._spool.seek(entry.offset)
             return self._spool.read(min(entry.size, most))
-        if not self._compressed and not entry.sparse:
+        if not self._spool and not entry.sparse:
             return Span(self.path, entry.offset, entry.size)
         if entry != self._last[0]:  # links to one file are neighbours, and going back is slow
             try:
@@ -136,26 +158,26 @@ class _Tar:
         if member.issym() or member.islnk() or member.isdev():
             folder = posixpath.dirname(name) if member.issym() else ""
             target = posixpath.normpath(posixpath.join(folder, member.linkname))
-            self._entries.append("" if member.isdev() else archive.member_name(target))
+            self.entries.append("" if member.isdev() else archive.member_name(target))
             return
         entry = _Entry(member.offset_data, member.size, member if member.issparse() else None)
-        self._entries.append(entry)
+        self.entries.append(entry)
         is_table = archive.is_table(name)
-        if self._compressed and (is_table or suffix_of(name) in self._texts):
+        if self._spool and (is_table or suffix_of(name) in self._texts):
             data = self._extract(entry, MAX_MEMBER_BYTES if is_table else MAX_TEXT_BYTES + 1)
-            self._entries[-1] = _Entry(self._spool.tell(), entry.size, is_spooled=True)
+            self.entries[-1] = _Entry(self._spool.tell(), entry.size, is_spooled=True)
             self._spool.write(data)
 
     def _follow_links(self) -> None:
-        links = [member for member, entry in enumerate(self._entries) if isinstance(entry, str)]
+        links = [member for member, entry in enumerate(self.entries) if isinstance(entry, str)]
         if not links:
             return
-        by_name = dict(zip(reversed(self.names), reversed(self._entries), strict=True))
+        by_name = dict(zip(reversed(self.names), reversed(self.entries), strict=True))
         for member in links:
-            entry = self._entries[member]
+            entry = self.entries[member]
             for _ in range(_MOST_LINKS):
                 entry = by_name.get(entry, "") if isinstance(entry, str) else entry
-            self._entries[member] = entry
+            self.entries[member] = entry
 
     def _extract(self, entry: _Entry, most: int) -> bytes:
         member = entry.sparse or tarfile.TarInfo()

@@ -1,0 +1,68 @@
+"""Passing arrays from a worker through a file in memory, several times as fast as by a pipe.
+
+Linux's memory files have no name to leak and no /dev/shm quota to exceed. Elsewhere, the pipe does.
+"""
+
+import mmap
+import os
+import pickle
+import weakref
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_TRAYS = 200  # each takes two file descriptors
+
+
+class Served(NamedTuple):
+    pickled: bytes
+    places: list[slice]  # of its arrays on the tray
+
+
+class Trays:
+    """Arrays are used where they lie. A tray is free again when the last of them is dropped."""
+
+    def __init__(self) -> None:
+        self._free: list[int] = []
+        self._memory: dict[int, mmap.mmap | None] = {}
+
+    def take(self) -> int | None:
+        if self._free:
+            return self._free.pop()
+        if len(self._memory) == _MOST_TRAYS:
+            return None
+        try:
+            tray = os.memfd_create("vqtok")
+        except (AttributeError, OSError):
+            return None
+        self._memory[tray] = None
+        return tray
+
+    def collect(self, tray: int, served: Served) -> Any:
+        if not served.places:
+            self._free.append(tray)
+            return pickle.loads(served.pickled)
+        memory = self._memory[tray]
+        if memory is None or len(memory) < served.places[-1].stop:
+            memory = self._memory[tray] = mmap.mmap(tray, 0)
+        whole = np.frombuffer(memory, np.uint8)
+        weakref.finalize(whole, self._free.append, tray)
+        return pickle.loads(served.pickled, buffers=[whole.data[p] for p in served.places])
+
+    def close(self) -> None:
+        while self._memory:
+            os.close(self._memory.popitem()[0])
+
+
+def serve(parent: int, tray: int, function: Callable[..., Any], *arguments: Any) -> Served:
+    """In a worker: the function's result, with its arrays on the parent's tray."""
+    result, buffers = function(*arguments), list[pickle.PickleBuffer]()
+    pickled = pickle.dumps(result, 5, buffer_callback=buffers.append)
+    try:
+        with open(f"/proc/{parent}/fd/{tray}", "r+b") as file:
+            ends = list(accumulate((file.write(buffer.raw()) for buffer in buffers), initial=0))
+        return Served(pickled, [slice(*span) for span in pairwise(ends)])
+    except OSError:  # a sandbox may hide the parent's files
+        return Served(pickle.dumps(result, 5), [])
