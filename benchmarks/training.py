@@ -63,8 +63,8 @@ def tuning(train, test, runs):
 
 def realism(train, test, runs):
     if not (runs / "soft" / "model.safetensors").exists():
-        vqtok.train(train, runs / "soft", vqtok.Recipe(minutes=2), force=True)
-    recipe = vqtok.Recipe(minutes=5, objective="realism")
+        vqtok.train(train, runs / "soft", vqtok.Recipe(stride=16, steps=2300), force=True)
+    recipe = vqtok.Recipe(steps=4000, objective="realism", decoder_only=True)
     result = vqtok.train(train, runs / "sharp", recipe, start_from=runs / "soft", force=True)
     models = [
         ("distortion only", runs / "soft", (0,)),

@@ -112,6 +112,11 @@ def test_the_realism_stage_gives_a_model_a_dial_and_can_keep_its_tokens(
     base, sharp = vqtok.load(tiny_run), vqtok.load("run")
     assert (sharp.fingerprint, sharp.realism) == (base.fingerprint, 0.5)
     assert result["before"]["lpips_sharp"] > 0 and result["validation"]["lpips_sharp"] > 0
+    assert sharp.info.config.decoder_blocks == (3,)
+    assert sharp.network.decoder.layers[1].mix.weight.equal(
+        base.network.decoder.layers[1].mix.weight
+    )
+    assert cli.json("train", crops, "--resume", "--steps", 13)["steps"] == 13
     tokens = base.encode(photo())
     assert not np.array_equal(sharp.decode(tokens, realism=0), sharp.decode(tokens, realism=1))
     assert read_log(Path("run/metrics.jsonl"))[-1]["adversarial_loss"] > 0

@@ -216,3 +216,12 @@ def test_split_folders_are_splits_whether_given_whole_or_one_by_one(cli):
         assert labels(pack, split="validation") == {names[2]: 1}
         with pytest.raises(vqtok.UsageError, match="only train, validation"):
             vqtok.TokenDataset(pack, split="test")
+
+
+def test_labels_as_spreadsheets_write_them(cli):
+    cells = {"1": 1, "2.0": 2, "3E+00": 3, " 4 ": 4, "-1": -1, "": -1, "NaN": -1, "#N/A": -1}
+    write_files("d", {f"{n}.png": picture_bytes() for n in range(len(cells))})
+    rows = [f"{n}.png,{cell}" for n, cell in enumerate(cells)]
+    write_files("d", {"metadata.csv": "\n".join(["file_name,label", *rows])})
+    cli.ok("encode", "d", "-o", "k", "--pack")
+    assert list(labels("k").values()) == list(cells.values())

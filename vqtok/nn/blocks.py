@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vqtok.nn.padding import pad
-from vqtok.nn.winograd import winograd_conv, winograd_is_faster
 
 _NORM_FLOOR = 0.01
 
@@ -165,8 +164,6 @@ class PlainBlock(Block):
         return self.spatial.bias
 
     def hidden(self, padded: Tensor, bias: Tensor) -> Tensor:
-        if self.training and winograd_is_faster(padded):
-            return winograd_conv(padded, self.spatial.weight, bias).relu_()
         return convolve(padded, self.spatial.weight, bias).relu_()
 
 

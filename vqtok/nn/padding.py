@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vqtok.nn.lookup import is_exporting
 from vqtok.nn.precision import without_autocast
 
 Margins = tuple[int, ...]  # left, right, top and bottom
@@ -17,9 +18,27 @@ Margins = tuple[int, ...]  # left, right, top and bottom
 def pad(features: Tensor, margins: Margins = (1, 1, 1, 1)) -> Tensor:
     if features.is_cuda and features.stride(1) == 1:
         return ChannelsLastPad.apply(features, margins)
+    if (
+        features.shape[1] == 3
+        and features.is_cpu
+        and not (features.requires_grad or is_exporting())
+    ):
+        return _pad_pixels(features, margins)
     # Autocast would pad in fp32, at the cost of two more copies of every feature map.
     with without_autocast(features.device):
         return functional.pad(features, margins, mode="replicate")
+
+
+def _pad_pixels(pixels: Tensor, margins: Margins) -> Tensor:
+    """By whole rows. With so few channels, torch's pixel-by-pixel kernel is slow."""
+    (left, right, top, bottom), (count, _, height, width) = margins, pixels.shape
+    padded = pixels.new_empty(count, top + height + bottom, left + width + right, 3)
+    rows = padded[:, top : top + height]
+    rows[:, :, left : left + width] = pixels.permute(0, 2, 3, 1)
+    rows[:, :, :left] = pixels[:, :, :, :1].permute(0, 2, 3, 1)
+    rows[:, :, left + width :] = pixels[:, :, :, -1:].permute(0, 2, 3, 1)
+    padded[:, :top], padded[:, top + height :] = rows[:, :1].clone(), rows[:, -1:].clone()
+    return padded.permute(0, 3, 1, 2)
 
 
 class ChannelsLastPad(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from decimal import Decimal
 from typing import NamedTuple
 
 # A number, or the name of a class that is numbered once all are known.
@@ -14,6 +15,8 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+# What pandas and spreadsheets write for a missing value.
+_NO_VALUE = re.compile(r"|nan|NaN|N/A|n/a|<NA>|NULL|null|#N/A|#[A-Z/0]+[!?]")
 _MOST_NUMBERED_CLASSES = 1 << 20
 
 
@@ -50,9 +53,11 @@ class Position(NamedTuple):
 def label_in(value: object) -> Label:
     """From a .cls file or a table's cell. Negative numbers and blanks mean no label."""
     text = "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
-    if found := re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", text):
-        return int(found[1]) if int(found[1]) >= 0 else None
-    return text or None
+    if re.fullmatch(r"[-+]?\d{1,18}(\.\d*)?([eE][-+]\d\d?)?", text):
+        number = Decimal(text)
+        if abs(number) < 2**62 and number == int(number):
+            return int(number) if number >= 0 else None
+    return None if _NO_VALUE.fullmatch(text) else text
 
 
 def number_classes(

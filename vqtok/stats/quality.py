@@ -19,7 +19,7 @@ _WINDOW, _SIGMA = 11, 1.5
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
 _MS_SSIM_SMALLEST_SIDE = 161
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
-_CPU_TILE, _ACCELERATOR_TILE = 192, 2048
+_CPU_TILE, _ACCELERATOR_TILE = 96, 2048
 _MSE_TILE = 512
 
 
@@ -81,7 +81,7 @@ def _window_means(a: Tensor, b: Tensor, unit: float, device: torch.device) -> Te
     overlap = _WINDOW - 1
     count, rows, columns = len(a), a.shape[1] - overlap, a.shape[2] - overlap
     side = _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
-    together = max(1, side**2 // (a.shape[1] * a.shape[2]))
+    together = max(1, 2 * side**2 // (a.shape[1] * a.shape[2]))
     totals = torch.zeros(2, count, 3, dtype=torch.float64, device="cpu")
     for start in range(0, count, together):
         batch = slice(start, start + together)

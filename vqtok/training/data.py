@@ -103,6 +103,8 @@ class TrainingData:
             crops, batch_size, memory_gb = _CUDA_DEFAULTS
             share = min(1.0, memory / _AMPLE_GPU_BYTES)
             batch_size, memory_gb = max(4, int(batch_size * share)), memory_gb * share
+        elif recipe.objective == "realism":  # VGG costs far more than the network, and steps count
+            crops, batch_size = dict.fromkeys(crops, 64), 8
         smallest = 32 if recipe.objective == "realism" else stride
         fitting = min(crops[stride], typical_side) // stride * stride
         self.crop = recipe.crop_size or max(smallest, fitting)

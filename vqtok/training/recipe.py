@@ -55,6 +55,14 @@ _REALISM_DEFAULTS = {
     "colour_weight": 2.0,
     "ms_ssim_weight": 0.02,
 }
+_DIAL_BLOCK_DEFAULTS = {
+    "learning_rate": 1e-3,
+    "momentum": 0.9,
+    "average": 0.99,
+    "sharp_share": 0.9,
+    "faithful_weight": 1.0,
+    "adversarial_shares": (0.1, 0.1, 0.1),
+}
 
 
 class Recipe(BaseModel):
@@ -93,6 +101,7 @@ class Recipe(BaseModel):
 
     decoder_only: StrictBool = False
     objective: Literal["distortion", "realism"] = "distortion"
+    dial_blocks: Annotated[StrictInt, Field(ge=0, le=8)] | None = None
     sharp_share: Share | None = None
     perceptual_weight: Amount | None = None
     faithful_weight: Amount | None = None
@@ -223,13 +232,23 @@ class Recipe(BaseModel):
         if values.setdefault("has_dial", has_dial) != has_dial:
             raise UsageError("has_dial follows from the objective and --from. Leave it out.")
         if is_realism:
-            unset = {k: v for k, v in _REALISM_DEFAULTS.items() if k not in self.given()}
-            own = {"perceptual_weight": _PERCEPTUAL_WEIGHTS[values["stride"]], "sharp_share": 0.7}
-            values.update(_REALISM_ONLY | own | values | unset)
+            defaults: dict[str, Any] = _REALISM_ONLY | _REALISM_DEFAULTS | {"sharp_share": 0.7}
+            defaults["perceptual_weight"] = _PERCEPTUAL_WEIGHTS[values["stride"]]
+            is_sharpening = self.decoder_only and bool(base and not base.has_dial)
+            if added := values.setdefault("dial_blocks", 2 * is_sharpening):
+                if not self.decoder_only:
+                    raise UsageError("dial_blocks are trained alone. Add --decoder-only.")
+                values["decoder_blocks"] = tuple(n + added for n in values["decoder_blocks"])
+                defaults |= _DIAL_BLOCK_DEFAULTS
+            values.update({k: v for k, v in defaults.items() if k not in self.given()})
             if values.get("crop_size", 32) < 32:
                 raise UsageError("The realism objective needs a crop_size of at least 32.")
             return
-        _refuse(values, [*_REALISM_ONLY, "perceptual_weight"], 'without objective = "realism"')
+        _refuse(
+            values,
+            [*_REALISM_ONLY, "perceptual_weight", "dial_blocks"],
+            'without objective = "realism"',
+        )
         if has_dial:
             values.setdefault("sharp_share", 0.25)
         else:
