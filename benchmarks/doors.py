@@ -6,6 +6,8 @@ python benchmarks/doors.py [FOLDER of photos] [--only PART …]
 import io
 import itertools
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 from common import jpeg, mosaic, random_crops, run_parts, seconds, table, write_source
@@ -25,7 +27,7 @@ SOURCES = {
     "Zip": ".zip",
     "Gzipped tar": ".tgz",
 }
-COUNT = 2000 * usable_cores()
+COUNT = max(10_000, 2000 * usable_cores())
 
 
 def jpegs(images):
@@ -61,11 +63,17 @@ def reader(images, folder):
     )
 
 
+def reading_rate(paths):
+    return len(paths) / seconds(lambda: [vqtok.read_image(p, size=256) for p in paths], 1)
+
+
 def feeding(images, folder):
     """500×375 JPEGs to a pack at 256, against the cores times one core's `read_image`."""
     files, trivial, rows = jpegs(images), trivial_tokenizer(), []
     paths = sorted(write_source(folder / "few", files, len(files)).iterdir())
-    one_core = len(paths) / seconds(lambda: [vqtok.read_image(p, size=256) for p in paths])
+    one_core = reading_rate(paths * 3)
+    with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
+        together = sum(pool.map(reading_rate, [paths * 3] * usable_cores()))
     trivial.encode(files[0])
     for kind, suffix in SOURCES.items():
         count = min(COUNT, 5000) if suffix == ".tgz" else COUNT  # it is slow to make
@@ -90,7 +98,8 @@ def feeding(images, folder):
             ["Folder", f"`{name}`", f"{rate:,.0f}", f"{rate / one_core / usable_cores():.0%}"]
         )
     header = ["Source", "Network", "Pictures a second", "Of the cores' reading rate"]
-    return f"One core reads {one_core:,.0f} a second.\n\n" + table(header, rows)
+    rates = f"One core reads {one_core:,.0f} a second, and all cores at once {together:,.0f}."
+    return f"{rates}\n\n{table(header, rows)}"
 
 
 def sample(images, folder):

@@ -73,7 +73,7 @@ def realism(train, test, runs):
     return by_realism(test, models)
 
 
-def rate(train, test, runs, stages=(1, 2)):
+def rate(train, test, runs):
     """From the log, between steps 250 and 1,450, so new bases and log entries are included."""
     if train is None:
         np.save(
@@ -81,13 +81,13 @@ def rate(train, test, runs, stages=(1, 2)):
             list(random_crops([mosaic(photos(), 2000, 2000)], 200, 400, 400)),
         )
     rows, base = [], None
-    for stage in stages:
+    for stage in (1, 2):
         recipe = vqtok.Recipe.read(ROOT / "models" / f"f8-v2-stage{stage}.toml")
         recipe, run = (
             recipe.override(steps=1450, compile=True, validation_images=4),
             runs / f"stage{stage}",
         )
-        result = vqtok.train(train, run, recipe, start_from=base, force=True, on_warning=print)
+        vqtok.train(train, run, recipe, start_from=base, force=True, on_warning=print)
         times = {entry["step"]: entry["seconds"] for entry in vqtok.measure(run).log}
         step = (times[1450] - times[250]) / 1200
         megapixels = recipe.batch_size * recipe.crop_size**2 / 1e6
@@ -96,11 +96,10 @@ def rate(train, test, runs, stages=(1, 2)):
                 stage,
                 f"{1000 * step:.1f}",
                 f"{megapixels / step:.0f}",
-                f"{result.validation['psnr']:.2f}",
             ]
         )
         base = run
-    return table(["Stage", "ms a step", "Megapixels a second", "Held-out PSNR"], rows)
+    return table(["Stage", "ms a step", "Megapixels a second"], rows)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import captions, picture_bytes, tiny_recipe, torchrun, write_files
+from conftest import captions, picture_bytes, tar_bytes, tiny_recipe, torchrun, write_files
 
 import vqtok
 
@@ -185,7 +185,11 @@ def test_rows_without_pictures_and_pictures_without_rows_are_counted(cli):
         ("wrap/cat wrap/dog", ["cat", "dog"], [0, 1]),
         ("bus car train", ["bus", "car", "train"], [0, 1, 2]),
         ("train/cat train/dog val/dog test", ["cat", "dog"], [0, 1, 1, -1]),
-        ("train/n1/images train/n2/images val/images", ["n1", "n2", "images"], [0, 1, 2]),
+        ("train/n1/images train/n2/images val/images", ["n1", "n2"], [0, 1, -1]),
+        ("seg_train/cat seg_train/dog seg_test/cat", ["cat", "dog"], [0, 1, 0]),
+        ("bullet_train test_tube tram", ["bullet_train", "test_tube", "tram"], [0, 1, 2]),
+        ("train/cat val/dog extra", ["cat", "dog"], [0, 1, -1]),
+        ("wrap wrap/cat wrap/dog", ["cat", "dog"], [-1, 0, 1]),
         ("photos", [], [-1]),
     ],
 )
@@ -225,3 +229,70 @@ def test_labels_as_spreadsheets_write_them(cli):
     write_files("d", {"metadata.csv": "\n".join(["file_name,label", *rows])})
     cli.ok("encode", "d", "-o", "k", "--pack")
     assert list(labels("k").values()) == list(cells.values())
+
+
+def test_files_given_one_by_one_take_classes_only_from_folders_that_differ(cli):
+    names = ["train/cat/0.png", "train/cat/1.png", "val/dog/2.png"]
+    paths = [f"{write_files('alice', dict.fromkeys(names, picture_bytes()))}/{n}" for n in names]
+    cli.ok("encode", *paths, "-o", "k", "--pack")
+    assert labels("k", split="val") == {"2.png": 1}
+    cli.ok("encode", *paths[:2], "-o", "t")
+    assert vqtok.load_tokens("t/0.npy").info.label is None
+
+
+def test_folders_without_pictures_change_no_label(cli):
+    write_files("d", {f"set/{name}/a.png": picture_bytes() for name in ("cat", "cat/more", "dog")})
+    write_files("d", {"annotations/a.xml": "", "set/empty/notes.md": ""})
+    for output in ("d/t", "d/k", "d/t"):
+        assert "classes: cat, dog" in cli.ok(
+            "encode", "d", "-o", output, *["--pack"] * (output == "d/k")
+        )
+    assert cli.json("encode", "d/set/cat", "d/set/dog", "-o", "k", "--pack")["classes"] == [
+        "cat",
+        "dog",
+    ]
+
+
+def test_archives_in_class_folders_take_that_class(cli):
+    write_files(
+        "d", {f"{name}/0.tar": tar_bytes({"0.png": picture_bytes()}) for name in ("cat", "dog")}
+    )
+    cli.ok("encode", "d", "-o", "k", "--pack")
+    assert list(labels("k").values()) == [0, 1]
+    assert "no caption field" in cli.refuses(
+        "encode", "d", "-o", "t", "--caption-field", "captoin", status=2
+    )
+
+
+def test_a_split_of_another_name_stays_out_of_train(cli):
+    table = {"png": [picture_bytes()] * 4, "split": ["train", "holdout", "restval", None]}
+    pq.write_table(pa.table(table | {"text": [float("nan")] * 4}), "a.parquet")
+    assert cli.json("encode", "a.parquet", "-o", "k", "--pack")["captioned"] == 0
+    assert list(labels("k", split="train")) == ["000000", "000003"]
+    assert list(labels("k", split="holdout")) == ["000001"]
+
+
+def test_named_files_keep_their_tables_captions_and_a_column_of_files_can_be_chosen(cli):
+    table = "file_name,mask_file_name,text\na.png,m.png,a cup\nb.png,,a saucer\n"
+    write_files("d", {f"{name}.png": picture_bytes() for name in "abm"} | {"metadata.csv": table})
+    expected = {"a.png": "a cup", "b.png": "a saucer"}
+    cli.ok("encode", "d", "-o", "k", "--pack", "--image-field", "file_name")
+    assert captions("k") == expected
+    assert cli.json("stats", "d", "--image-field", "mask_file_name")["images"] == 1
+    cli.ok("encode", "d/a.png", "d/b.png", "-o", "k", "--pack")
+    assert captions("k") == expected
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"images": [[{"bytes": b"x", "path": "a.png"}]]}, "lists or records"),
+        ({"image": [{"bytes": "text", "path": "a.png"}]}, "no column of pictures"),
+        ({"png": [b"x"], "at": pa.array([10**18], pa.timestamp("ms"))}, "valid parquet"),
+    ],
+)
+def test_a_named_parquet_file_that_is_not_read_says_why(cli, columns, cause):
+    pq.write_table(pa.table(columns), "a.parquet")
+    write_files(".", {"b.png": picture_bytes()})
+    status, _, err = cli("encode", "a.parquet", "b.png", "-o", "k", "--pack")
+    assert status == 1 and cause in err

@@ -151,6 +151,10 @@ def _show_stored(result: "EncodeResult") -> None:
         parts.append(f"{result.views} views each")
     stored = f"; stored with them: {listed(result.stored, 16)}" if result.stored else ""
     say(f"  {', '.join(parts)}{stored}")
+    if result.classes:
+        say(f"  classes: {', '.join(result.classes[:6])}{', …' * (len(result.classes) > 6)}")
+    if result.splits:
+        say(f"  splits: {listed(result.splits)}")
     changes = {
         "with a new caption, label or field": result.updated,
         "renamed to match the inputs": result.renamed,

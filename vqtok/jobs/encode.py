@@ -1,10 +1,7 @@
 """Images to token files: one file, a mirrored folder, or a pack."""
 
-import hashlib
-import os
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,35 +12,25 @@ from vqtok.errors import VqtokError
 from vqtok.files.atomic import UnusableName
 from vqtok.files.lock import owning
 from vqtok.images.options import Filter, ReadOptions, Size
+from vqtok.jobs.encode_output import open_output, tokenizer_for
 from vqtok.jobs.encoding import BatchEncoder, QualitySample
 from vqtok.jobs.pipeline import Pipeline, Progress
-from vqtok.jobs.targets import EncodeTarget, encode_target
+from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import (
-    DEFAULT_MODEL,
     ModelSpec,
-    is_bundled,
-    model_of,
-    name_of,
-    recorded_model,
 )
-from vqtok.models.file import ModelInfo, read_model_info
 from vqtok.sources.fields import caption_in
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
-from vqtok.sources.kinds import is_container
 from vqtok.sources.labels import Label, number_classes
 from vqtok.sources.sample import Selection
 from vqtok.sources.scan import Scan
 from vqtok.stats.summary import bits_per_pixel
 from vqtok.stats.usage import CodebookUsage
-from vqtok.tokenizer import Tokenizer, load
-from vqtok.tokens.collection import MODEL_FILE, Collection, read_collection
-from vqtok.tokens.file import TOKEN_SUFFIXES
-from vqtok.tokens.folder import FolderOutput
-from vqtok.tokens.info import Encoded, Preprocessing, TokenInfo
+from vqtok.tokenizer import Tokenizer
+from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.loose import LooseOutput
 from vqtok.tokens.output import Output, Refusal
-from vqtok.tokens.pack_output import PackOutput
 
 _COUNTS = ("encoded", "unchanged", "multi_frame", "captioned")
 _CHANGES = ("replaced", "updated", "renamed", "orphaned", "dropped")
@@ -70,6 +57,7 @@ class EncodeResult:
     captioned: int
     labelled: int
     classes: list[str]
+    splits: dict[str, int]
     stored: dict[str, int]
     field_files: int
     without_row: int
@@ -156,10 +144,10 @@ def encode_files(
         team = stack.enter_context(joined(distributed))
         if target.folder:
             stack.enter_context(owning(target.folder, team))
-        tokenizer = _tokenizer_for(model, target.folder, device, force=force)
+        tokenizer = tokenizer_for(model, target.folder, device, force=force)
         began = time.monotonic()
         pipeline = Pipeline(scan, options, workers, on_progress, team)
-        store = _open_output(scan, target, tokenizer, options, force=force)
+        store = open_output(scan, target, tokenizer, options, force=force)
         stack.push(lambda kind, *_: store.take_back() if kind is Refusal else None)
         team.gather(None)  # every rank has judged the output as it was
         quality = QualitySample(tokenizer, metrics, is_lone=not target.folder and len(paths) == 1)
@@ -177,6 +165,9 @@ def encode_files(
     usage, known = CodebookUsage(tokenizer.codebook_size), set(classes)
     usage.counts += sum(tally.usage.counts for tally in tallies)
     outcome.update({key: counts[key] for key in (*_COUNTS, *_CHANGES, "measured")})
+    splits: Counter[str] = Counter()
+    for (_, split), count in (pair for tally in tallies for pair in tally.labels.items()):
+        splits.update({split: count} if split else {})
     lone = store.files[0] if isinstance(store, LooseOutput) and len(paths) == 1 else None
     return EncodeResult(
         output=target.folder or lone,
@@ -190,6 +181,7 @@ def encode_files(
             if isinstance(label, int) or label in known
         ),
         classes=classes,
+        splits=dict(sorted((+splits).items())),
         stored=dict(sum((tally.stored for tally in tallies), Counter())),
         field_files=scan.account.field_files,
         without_row=scan.account.without_row,
@@ -235,76 +227,6 @@ def _fill(
     store.flush()
     tally.counts["measured"], tally.psnr_sum = quality.count, quality.total
     return tally
-
-
-def _tokenizer_for(
-    model: ModelSpec | Tokenizer | None, folder: Path | None, device: str, *, force: bool
-) -> Tokenizer:
-    """An output that is being resumed decides which version a name means."""
-    if isinstance(model, Tokenizer):
-        return model
-    if not (folder and (wanted := recorded_model(folder))):
-        return load(model or DEFAULT_MODEL, device)
-    # Token files that merely lie in the folder settle the version, but not the model.
-    model = model or (None if read_collection(folder) else DEFAULT_MODEL)
-    paths = model_of(folder, wanted, [model] if model else [], folder)
-    if not force:  # of a run's decoders, the one that it began with
-        paths.sort(key=lambda path: name_of(read_model_info(path)) != wanted)
-    return load(paths[0], device)
-
-
-def _open_output(
-    scan: Scan, target: EncodeTarget, tokenizer: Tokenizer, options: ReadOptions, *, force: bool
-) -> Output:
-    if target.folder is None:
-        inputs = [*scan.paths, tokenizer.path]
-        protected = [path for path in inputs if path and path.suffix.lower() in TOKEN_SUFFIXES]
-        samples = list(scan)
-        if len(samples) == 1 and samples[0].problem:
-            raise VqtokError(samples[0].problem)
-        return LooseOutput(
-            samples, target.file, target.suffix, protected, bare=target.bare, force=force
-        )
-    info, folder = tokenizer.info, target.folder
-    wanted = Collection(
-        layout=target.layout,
-        model=name_of(info),
-        stride=tokenizer.stride,
-        codebook_size=tokenizer.codebook_size,
-        preprocessing=Preprocessing.of(options),
-        inputs=_hash_of_places(scan.paths),
-    )
-    found = read_collection(folder)
-    if target.layout != "pack":
-        return FolderOutput(folder, wanted, found, force=force)
-    model_bytes = None if is_bundled(info) else tokenizer.to_bytes
-    store = PackOutput(folder, wanted, found, target.shard_size, model_bytes, force=force)
-    if found and not force and _has_other_decoder(folder, found, info):
-        raise VqtokError(
-            f"{folder}: has another decoder than {info.name}'s, for the same tokens. "
-            "Leave -m out to keep it, or pass --force to replace it."
-        )
-    store.check_inputs(scan.again())
-    return store
-
-
-def _has_other_decoder(pack: Path, index: Collection, info: ModelInfo) -> bool:
-    if (pack / MODEL_FILE).exists():
-        return read_model_info(pack / MODEL_FILE).weights_sha256 != info.weights_sha256
-    return index.model != name_of(info)
-
-
-def _hash_of_places(paths: Sequence[Path]) -> str:
-    """Files count as their folder, so that photos/*.jpg stays the same input as it grows."""
-    places = set()
-    for path in paths:
-        try:
-            places.add(path if is_container(path) else path.parent)
-        except VqtokError:  # it is named when it is read
-            places.add(path)
-    return hashlib.sha256(
-        b"\0".join(sorted({os.fsencode(p.resolve()) for p in places}))
-    ).hexdigest()
 
 
 def _describe(info: TokenInfo) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Protocol
 
-from vqtok.errors import VqtokError
+from vqtok.errors import UsageError, VqtokError
 from vqtok.files.npy import read_header
 from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
 from vqtok.sources import fields, names
@@ -89,6 +89,8 @@ class _Members:
             else:
                 groups[fields.split_key(name)[0]].append(member)
                 self.unused.add(member)
+        if not self.tables:
+            self._check_chosen_fields()
         if is_cut and self.names:
             groups.pop(fields.split_key(self.names[-1])[0], None)
         for members in groups.values():
@@ -129,6 +131,20 @@ class _Members:
             yield sample
         account.passed_over.update(names.kind_of(self.names[member]) for member in self.unused)
         yield from map(failure, self.problems)
+
+    def _check_chosen_fields(self) -> None:
+        selection, some_json = self.context.selection, b""
+        for role, field in (("caption", selection.caption_field), ("label", selection.label_field)):
+            if not field:
+                continue
+            for member in [m for m in self.unused if suffix_of(self.names[m]) == ".json"][:1]:
+                content = self.archive.content(member, MAX_TEXT_BYTES)
+                some_json = bytes(load(content, self._place(member), MAX_TEXT_BYTES))
+            if not fields.has_field(field, self.names, some_json):
+                raise UsageError(
+                    f"{self.archive.path}: has no {role} field '{field}', as a member or in its "
+                    f"JSON. Correct --{role}-field."
+                )
 
     def _add_key(self, members: list[int]) -> None:
         """A key that comes again is another sample. The first keeps the name and its own texts."""
@@ -191,7 +207,7 @@ class _Members:
                 array = read_header(file, len(data), place)
                 return array.read(file) if array.dtype == "u1" and len(array.shape) > 1 else None
         except VqtokError:
-            if is_named:
+            if is_named or suffix == ".npy":
                 raise
             return None
         if is_named:
@@ -237,6 +253,6 @@ def _positions(pictures: list[str], top: Position) -> Callable[[str], Position]:
         for child in filter(None, folder.split("/")):
             position = position.inside(child, children[parent], parent in holding)
             parent = f"{parent}/{child}" if parent else child
-        return position
+        return position.of_pictures(children[parent])
 
     return position_of

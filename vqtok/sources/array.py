@@ -25,7 +25,13 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
         else:
             content = np.ascontiguousarray(whole[row])
         name = f"{context.prefix}{row:06}"
-        yield Sample(name, f"{path}[{row}]", content, split=context.position.split)
+        yield Sample(
+            name,
+            f"{path}[{row}]",
+            content,
+            label=context.position.label,
+            split=context.position.split,
+        )
 
 
 def is_meant_as_pictures(place: ArrayPlace) -> bool:

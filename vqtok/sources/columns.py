@@ -46,8 +46,9 @@ class Columns(NamedTuple):
             fields["txt"] = caption
         label = cells.get(self.label or "")
         is_single = not isinstance(label, list | dict)
+        split = fields.get("split", "")
         return Row(
-            fields, label_in(label) if is_single else None, split_named(fields.get("split", ""))
+            fields, label_in(label) if is_single else None, split_named(split) or split or None
         )
 
 

@@ -1,6 +1,7 @@
 """Captions, labels and other texts: which belong to a picture, and what they say."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -44,7 +45,14 @@ def is_chosen(picture: str, selection: Selection) -> bool:
     if selection.image_field is None:
         return True
     field = split_key(picture)[1]
-    return selection.image_field.lower().lstrip(".") in (field, stem_of(field))
+    spellings = (field, stem_of(field), suffix_of(picture)[1:] if _is_numbered(picture) else field)
+    return selection.image_field.lower().lstrip(".") in spellings
+
+
+def has_field(field: str, names: Iterable[str], some_json: bytes) -> bool:
+    """Whether members of these names have it, or else a sample's JSON has it as a key."""
+    keys = {key: "" for name in names for key in (split_key(name)[1], suffix_of(name)[1:])}
+    return _chosen(keys | {"json": some_json.decode(errors="replace")}, field) is not None
 
 
 def pair_by_stem(pictures: Iterable[str], texts: Iterable[str]) -> Pairs:
@@ -115,6 +123,8 @@ def text_of(value: Any, *, first: bool = False) -> str:
     """A table's cell as text. `first` takes the first of a list, as of COCO's five captions."""
     if first and isinstance(value, list):
         value = value[0] if value else None
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing text
+        return ""
     if value is None or isinstance(value, str):
         return (value or "").replace("\r\n", "\n").strip()
     if isinstance(value, list | dict | bool):

@@ -16,7 +16,7 @@ from vqtok.sources.array import is_meant_as_pictures
 from vqtok.sources.inputs import Folder, walk
 from vqtok.sources.kinds import CONTAINER_SUFFIXES, prepare, source_of
 from vqtok.sources.labels import Position
-from vqtok.sources.metadata import TABLE_NAMES, MetadataTable
+from vqtok.sources.metadata import TABLE_NAMES, DamagedTable, MetadataTable
 from vqtok.sources.sample import (
     Content,
     Context,
@@ -43,7 +43,8 @@ class _Above(NamedTuple):
 
 def samples(root: Path, context: Context, output: Path | None) -> Iterator[Sample]:
     """What the job writes into `output` is not counted, if that lies within `root`."""
-    skip_ours = not _holds_only_ours(root)
+    # A folder of nothing but decoded pictures is given in order to read them.
+    skip_ours = _holds_pictures(root, count_ours=False)
     outputs = (os.path.realpath(output) + os.sep,) if output else ()
     above = {context.prefix: _Above(context.position)}
     with ExitStack() as tables:
@@ -55,15 +56,26 @@ def samples(root: Path, context: Context, output: Path | None) -> Iterator[Sampl
             files = _Files(folder, context, is_output)
             if files.table:
                 try:
-                    table = _open_table(os.path.join(folder.path, files.table), context)
+                    table = open_table(os.path.join(folder.path, files.table), context)
                     tables.callback(table.close)
                     here = _Above(here.position, table, folder.prefix)
                 except NoPictures as error:
                     yield failure(error)
-            yield from files.samples(here, skip_ours)
+            position = here.position
+            if folder.prefix == context.prefix and position.label and files.pictures:
+                position = position._replace(settled=True)  # one of the inputs cats/ and dogs/
+            # Annotations, or an output, must not change what the folders beside them mean.
+            siblings = [
+                name
+                for name in folder.folders
+                if _holds_pictures(Path(folder.path, name), count_ours=not skip_ours)
+            ]
+            yield from files.samples(
+                here._replace(position=position.of_pictures(siblings)), skip_ours
+            )
             for name in folder.folders:
-                position = here.position.inside(name, folder.folders, bool(files.pictures))
-                above[f"{folder.prefix}{name}/"] = here._replace(position=position)
+                inside = position.inside(name, siblings, bool(files.pictures))
+                above[f"{folder.prefix}{name}/"] = here._replace(position=inside)
 
 
 def contained(
@@ -90,7 +102,7 @@ def contained(
             account.passed_over[names.kind_of(path)] += 1
         else:
             yield failure(error)
-    except UsageError:
+    except (UsageError, DamagedTable):
         raise
     except VqtokError as error:
         yield failure(error)
@@ -149,6 +161,8 @@ class _Files:
 
     def samples(self, above: _Above, skip_ours: bool) -> Iterator[Sample]:
         context, prefix, position = self.context, self.folder.prefix, above.position
+        if context.selection.image_field:
+            self._choose(above)
         pairs = fields.pair_by_stem(self.pictures, self.texts)
         clashes = names.shared_stems(self.pictures)
         containers = dict(zip_longest(self.containers, self.containers[1:], fillvalue=""))
@@ -180,17 +194,27 @@ class _Files:
         context.account.passed_over.update(names.kind_of(t) for t in self.texts if t not in used)
         yield from map(failure, self.problems)
 
+    def _choose(self, above: _Above) -> None:
+        def is_chosen(file: str) -> bool:
+            if above.table and above.table.chooses:
+                return above.table.lists(
+                    (self.folder.prefix + file).removeprefix(above.table_prefix)
+                )
+            return fields.is_chosen(file, self.context.selection)
+
+        others = [names.kind_of(file) for file in self.pictures if not is_chosen(file)]
+        self.context.account.passed_over.update(others)
+        self.pictures = list(filter(is_chosen, self.pictures))
+
     def _sort(self, file: str) -> str | None:
         """Put a file where it belongs, or return the kind that it is passed over as."""
         suffix, selection = suffix_of(file), self.context.selection
         if suffix in names.PICTURE_SUFFIXES:
-            if not fields.is_chosen(file, selection):
-                return suffix
             self.pictures.append(file)
         elif suffix in self._text_suffixes and not (self._is_output and file.startswith("vqtok-")):
             self.texts.append(file)
         elif file.lower() in TABLE_NAMES:
-            if not selection.fields:
+            if not selection.fields and not selection.image_field:
                 return suffix
             if self.table:
                 raise VqtokError(
@@ -229,26 +253,28 @@ class _Files:
         return self._start + file
 
 
-def _open_table(path: str, context: Context) -> MetadataTable:
+def open_table(path: str, context: Context) -> MetadataTable:
     with reading(path), open(path, "rb") as file:
         return MetadataTable(file, path, context)
 
 
-def _holds_only_ours(root: Path) -> bool:
-    """A folder of decoded pictures is given in order to read them."""
+def _holds_pictures(root: Path, *, count_ours: bool) -> bool:
+    """Or containers, at any depth. The first one settles it."""
     for folder in walk(root):
         for file in folder.files:
             path = os.path.join(folder.path, file)
             if suffix_of(file) in names.PICTURE_SUFFIXES:
-                if not (read_stamp(path) or is_named_as_ours(path)):
-                    return False
-            elif file.lower().endswith(CONTAINER_SUFFIXES):
-                return False
+                if count_ours or not (read_stamp(path) or is_named_as_ours(path)):
+                    return True
+            elif file.lower().endswith((*names.TAR_SUFFIXES, ".zip", ".parquet")):
+                return True
             elif suffix_of(file) == ".npy":
                 with suppress(VqtokError):
                     if is_meant_as_pictures(locate_array(path)):
-                        return False
-    return True
+                        return True
+            elif not suffix_of(file) and _starts_like_a_picture(path):
+                return True
+    return False
 
 
 def _starts_like_a_picture(path: str) -> bool:

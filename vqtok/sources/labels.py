@@ -17,12 +17,20 @@ _SPLIT_WORDS = {
 }
 # What pandas and spreadsheets write for a missing value.
 _NO_VALUE = re.compile(r"|nan|NaN|N/A|n/a|<NA>|NULL|null|#N/A|#[A-Z/0]+[!?]")
+_MERE_WRAPPERS = {"images", "image", "imgs", "img", "photos", "pictures", "data", "unknown"}
+_MOST_SPLITS = 12
 _MOST_NUMBERED_CLASSES = 1 << 20
 
 
 def split_named(word: str) -> str | None:
     """`val` and `val2017` both name the validation split."""
     return _SPLIT_WORDS.get(word.lower().rstrip("-_ 0123456789"))
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a name such as seg_train or train-00000-of-00004.parquet mentions."""
+    splits = {split_named(word) for word in re.split(r"[-._ ]", name)} - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 class Position(NamedTuple):
@@ -33,21 +41,31 @@ class Position(NamedTuple):
     settled: bool = False  # until then a deeper folder is the class, and this one only wraps it
 
     def inside(self, folder: str, siblings: Collection[str], has_pictures: bool) -> "Position":
-        """`siblings` includes `folder`. Among bus/ and car/, train/ is a class."""
-        if self.split is None and split_named(folder):
-            splits = {split_named(name) for name in siblings}
-            if None not in splits or len(splits) > 2:
-                return self._replace(
-                    split=split_named(folder), label=self.label if self.settled else None
-                )
+        """`siblings` are the folders here that lead to pictures, `folder` among them."""
+        if self.split is None and len(siblings) <= _MOST_SPLITS and _are_splits(siblings):
+            return Position(
+                split_in(folder) or folder, self.label if self.settled else None, self.settled
+            )
         if self.settled:
+            return self
+        if len(siblings) < 2 and folder.lower() in _MERE_WRAPPERS:
             return self
         return Position(self.split, folder, has_pictures or len(siblings) > 1)
 
+    def of_pictures(self, siblings: Collection[str]) -> "Position":
+        """For the pictures that lie beside these folders. A wrapper's own have no class."""
+        return self if self.settled or not siblings else Position(self.split)
+
     def of_container(self, file: str) -> "Position":
-        """train-00000-of-00004.parquet names its split. Its classes are inside it."""
-        splits = {split_named(word) for word in re.split(r"[-._ ]", file)} - {None}
-        return Position(self.split or (splits.pop() if len(splits) == 1 else None))
+        """Its name may give its split. Class folders inside it come before those around it."""
+        return Position(self.split or split_in(file), self.label)
+
+
+def _are_splits(folders: Collection[str]) -> bool:
+    """Among bus/ and car/, train/ is a class, and so are bullet train/ and test tube/."""
+    exact, loose = ({named(folder) for folder in folders} for named in (split_named, split_in))
+    is_plain = None not in exact or len(exact) > 2
+    return bool(folders) and (is_plain or (None not in loose and len(loose) > 1))
 
 
 def label_in(value: object) -> Label:

@@ -7,7 +7,7 @@ import posixpath
 import sqlite3
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, product
 from typing import IO, Any
 
 from vqtok.errors import VqtokError, cause_of, reading
@@ -16,18 +16,19 @@ from vqtok.sources.columns import Columns, named_like
 from vqtok.sources.sample import Context, NoPictures, Sample, suffix_of
 
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_FILE_COLUMNS = (r"(.*_)?file_names?", r"filename|(image|img|file)(_?(path|name))?|path")
+_FILE_COLUMNS = (r"(\w*_)?file_names?", r"filename|(image|img|file)(_?(path|name))?|path")
 # A spreadsheet may have a title above its header.
 _HEADER_LINES = 20
 
 Cells = dict[str, Any]
 
 
-class MetadataTable:
-    """Rows by file name. They are kept in a temporary database, so memory stays bounded.
+class DamagedTable(VqtokError):
+    """It ends the job, since going on would store pictures without their captions."""
 
-    A table that is damaged ends the job: going on would store pictures without their captions.
-    """
+
+class MetadataTable:
+    """Rows by file name. They are kept in a temporary database, so memory stays bounded."""
 
     def __init__(self, file: IO[bytes], place: str, context: Context) -> None:
         self._account = context.account
@@ -36,6 +37,8 @@ class MetadataTable:
         self._classes: dict[str, list[str]] = {}
         self._names: dict[str, None] = {}
         self._count = 0
+        self._image_field = context.selection.image_field
+        self.chooses = False  # whether --image-field names one of its columns of files
         try:
             with reading(place):
                 rows = self._keyed(self._read(file, place))
@@ -45,11 +48,12 @@ class MetadataTable:
                     f"{place}: no row has a file_name, so it describes no picture. "
                     "Head that column file_name, or rename the table."
                 )
-            self._columns = Columns.choose(
-                place, self._names, context.selection, list(self._classes)
-            )
-        except BaseException:
+            names = self._names if context.selection.fields else {}
+            self._columns = Columns.choose(place, names, context.selection, list(self._classes))
+        except BaseException as error:
             self._rows.close()
+            if type(error) is VqtokError:
+                raise DamagedTable(error) from error
             raise
         self._class_names = parquet.declare(self._classes, self._columns, context)
         self._account.field_files += 1
@@ -65,6 +69,10 @@ class MetadataTable:
         row = self._columns.row(json.loads(found[0]))
         label = parquet.named(row.label, self._class_names) if self._columns.label else sample.label
         return sample._replace(fields=row.fields, label=label, split=sample.split or row.split)
+
+    def lists(self, relative: str) -> bool:
+        found = self._rows.execute("select 1 from rows where name = ?", (_key(relative),))
+        return found.fetchone() is not None
 
     def close(self) -> None:
         rows, used = self._rows.execute("select count(*), total(used) from rows").fetchone()
@@ -91,7 +99,9 @@ class MetadataTable:
             if headings != tuple(cells):
                 headings, columns = tuple(cells), named_like(cells, _FILE_COLUMNS)
                 self._names |= dict.fromkeys(name for name in cells if name not in columns)
-            values = [cells.pop(column) for column in columns]
+            listed = {column: cells.pop(column) for column in columns}
+            self.chooses |= self._image_field in listed
+            values = [listed.get(self._image_field or "")] if self.chooses else listed.values()
             files = [f for v in values for f in (v if isinstance(v, list) else [v]) if f]
             if not files:
                 self._account.passed_over["row without a picture"] += 1
@@ -142,6 +152,11 @@ def _csv_rows(text: IO[str], place: str) -> Iterator[Cells]:
             if any(map(str.strip, cells)):
                 yield {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise VqtokError(
+                f"{place}: line {skipped + reader.line_num:,} has a cell over the limit of "
+                f"{csv.field_size_limit():,} characters. Close its quotes, or use metadata.jsonl."
+            ) from None
         raise VqtokError(
             f"{place}: line {skipped + reader.line_num:,} cannot be read ({cause_of(error)}). "
             f"Put double quotes around any text that holds a {delimiter!r} or a quote."
@@ -150,10 +165,8 @@ def _csv_rows(text: IO[str], place: str) -> Iterator[Cells]:
 
 def _find_header(text: IO[str]) -> tuple[int, str] | None:
     """How many lines precede the one that names the file column, and that line's delimiter."""
-    for number in range(_HEADER_LINES):
-        line = text.readline(1 << 16)
-        for delimiter in ",;\t|":
-            names = [name.strip().strip('"') for name in line.split(delimiter)]
-            if named_like(names, _FILE_COLUMNS):
-                return number, delimiter
+    lines = [text.readline(1 << 16) for _ in range(_HEADER_LINES)]
+    for pattern, (number, line), delimiter in product(_FILE_COLUMNS, enumerate(lines), ",;\t|"):
+        if named_like([name.strip().strip('"') for name in line.split(delimiter)], [pattern]):
+            return number, delimiter
     return None

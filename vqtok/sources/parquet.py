@@ -23,6 +23,11 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
     with reading(path), open(path, "rb") as file, opened(file, path) as table:
         selection = context.selection
         candidates = _picture_columns(table)
+        if not candidates and (nested := set(table.schema_arrow.names) - set(text_columns(table))):
+            raise VqtokError(
+                f"{path}: its column {min(nested)} holds lists or records of files, which are not "
+                "read. Give each picture a row of its own."
+            )
         if not candidates:
             raise NoPictures(
                 f"{path}: has no column of pictures, only {', '.join(table.schema_arrow.names)}. "
@@ -58,6 +63,7 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
                 label=named(row.label, names),
                 split=context.position.split or row.split,
                 shares_stem="." in stem_of(name),
+                problem=undeclared(row.label, names, f"{path}[{number}]"),
             )
 
 
@@ -71,9 +77,9 @@ def opened(file: IO[bytes], place: str) -> Iterator[Any]:
         yield pyarrow.parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise VqtokError(
-            f"{place}: not a complete parquet file ({cause_of(error)}). Download it again."
+            f"{place}: not a complete or valid parquet file ({cause_of(error)}). Download it again."
         ) from error
 
 
@@ -115,13 +121,22 @@ def named(label: Label, names: list[str]) -> Label:
     return names[label] if isinstance(label, int) and label < len(names) else label
 
 
+def undeclared(label: Label, names: list[str], place: str) -> str:
+    if not (names and isinstance(label, int) and label >= len(names)):
+        return ""
+    return f"{place}: has the label {label}, but there are only {len(names)} classes. Correct it."
+
+
 def _picture_columns(table: Any) -> dict[str, bool]:
     """Columns that could hold pictures, and whether each says that it does."""
     from pyarrow import types
 
     found = {}
     for column in table.schema_arrow:
-        if types.is_struct(column.type) and column.type.get_field_index("bytes") >= 0:
+        if types.is_struct(column.type) and any(
+            part.name == "bytes" and (types.is_null(part.type) or _holds_bytes(part.type))
+            for part in column.type
+        ):
             found[column.name] = True
         elif _holds_bytes(column.type) and not column.type.num_fields:
             found[column.name] = column.name.lower() in _PICTURE_COLUMNS

@@ -11,11 +11,13 @@ from vqtok.sources import fields, folder
 from vqtok.sources.inputs import input_names, walk
 from vqtok.sources.kinds import CONTAINER_SUFFIXES, INPUT_KINDS, is_container
 from vqtok.sources.labels import Position
+from vqtok.sources.metadata import TABLE_NAMES, MetadataTable
 from vqtok.sources.names import PICTURE_SUFFIXES, shared_stems
 from vqtok.sources.sample import (
     Account,
     Context,
     Listings,
+    NoPictures,
     Pixels,
     Sample,
     Selection,
@@ -93,6 +95,7 @@ class Scan:
         clashes = shared_stems(self._names)
         positions = [Position()] if alone else _positions(self.paths, self._names)
         used: set[str] = set()
+        tables = _TablesAbove(context)
         followers = [*map(str, self.paths[1:]), ""]
         for path, following, name, position in zip(
             self.paths, followers, self._names, positions, strict=True
@@ -106,15 +109,18 @@ class Scan:
             if path.is_dir():
                 yield from folder.samples(path, inside, self._output)
             elif holds_many:
+                has_tar = path.with_suffix(".tar") in self.paths  # as img2dataset's tables have
                 yield from folder.contained(
-                    str(path), following, inside, is_beside_pictures=not alone
+                    str(path), following, inside, is_beside_pictures=has_tar
                 )
             else:
                 texts = self._texts_beside(str(path))
                 used.update(texts.values())
                 clash = stem_of(name).casefold() in clashes
-                yield folder.loose_sample(str(path), name, texts, position, clash)
+                sample = folder.loose_sample(str(path), name, texts, position, clash)
+                yield tables.describe(sample)
         self.account.field_files += len(used)
+        tables.close()
 
     def _texts_beside(self, path: str) -> dict[str, str]:
         suffixes = sorted(fields.text_suffixes(self.selection, is_shard=False))
@@ -127,13 +133,46 @@ class Scan:
         return fields.pair_by_stem([path], filter(os.path.isfile, spellings)).get(path, {})
 
 
+class _TablesAbove:
+    """For pictures that are named one by one: the table beside them, or in the folder above."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._tables: dict[Path, MetadataTable | None] = {}
+
+    def describe(self, sample: Sample) -> Sample:
+        path = Path(os.path.abspath(sample.place))
+        for parent in path.parents[:2] if self._context.selection.fields else ():
+            relative = path.relative_to(parent).as_posix()
+            if (table := self._table_in(parent)) and table.lists(relative):
+                return table.describe(sample, relative)
+        return sample
+
+    def close(self) -> None:
+        for table in filter(None, self._tables.values()):
+            table.close()
+
+    def _table_in(self, parent: Path) -> MetadataTable | None:
+        if parent not in self._tables:
+            self._tables[parent] = None
+            for path in [parent / name for name in TABLE_NAMES if (parent / name).is_file()][:1]:
+                with suppress(NoPictures):
+                    self._tables[parent] = folder.open_table(str(path), self._context)
+        return self._tables[parent]
+
+
 def _positions(paths: Sequence[Path], names: Sequence[str]) -> list[Position]:
     """Several inputs are read as the contents of one folder: cats/ dogs/, or train/ val/."""
-    folders = []
-    for path, name in zip(paths, names, strict=True):
-        parts = name.split("/")
-        # A file, as from photos/*/*.jpg, takes its class from the folder that it is in.
-        folders.append(parts if path.is_dir() else [Path(os.path.abspath(path)).parent.name])
+    # Files, as from photos/*/*.jpg, take their class and split from the folders that they are in,
+    # unless those are too far apart to be one data set's.
+    parents = {
+        path: Path(os.path.abspath(path)).parent.parts for path in paths if not path.is_dir()
+    }
+    depth = next((n for n in range(3) if len({p[: len(p) - n] for p in parents.values()}) == 1), 0)
+    folders = [
+        parents[path][len(parents[path]) - depth :] if path in parents else tuple(name.split("/"))
+        for path, name in zip(paths, names, strict=True)
+    ]
     siblings: dict[tuple[str, ...], set[str]] = {}
     for parts in folders:
         for depth, part in enumerate(parts):

@@ -13,7 +13,7 @@ from vqtok.errors import UsageError, VqtokError, damaged
 from vqtok.sources.labels import SPLITS, split_named
 from vqtok.tokens.collection import PACK_INDEX, read_collection
 from vqtok.tokens.info import Encoded, TokenInfo
-from vqtok.tokens.shard import NAME_HASH, SPLIT, Shard
+from vqtok.tokens.shard import NAME_HASH, SPLIT, Shard, split_code
 
 # Where the source has no splits: of every 20 names, 18 train, one validates and one tests.
 _HASHED_SPLITS = np.array([0] * 18 + [1, 2])
@@ -70,7 +70,7 @@ class Pack:
         if split is None:
             return range(len(self))
         available = self.index.splits or SPLITS
-        if (name := split_named(split)) not in available:
+        if (name := split_named(split) or split) not in available:
             raise UsageError(
                 f"{self.folder}: has no split '{split}', only {', '.join(available)}. "
                 "Choose one of those, or leave the split out."
@@ -78,7 +78,10 @@ class Pack:
         table = self.table()
         hashed = _HASHED_SPLITS[table[:, NAME_HASH] % len(_HASHED_SPLITS)]
         splits = table[:, SPLIT].clip(0) if self.index.splits else hashed
-        return np.flatnonzero(splits == SPLITS.index(name))
+        found = np.flatnonzero(splits == split_code(name))
+        if name in SPLITS:
+            return found
+        return found[[self.read(p).info.split == name for p in found.tolist()]]
 
     def _shard(self, number: int) -> Shard:
         if number not in self._shards:

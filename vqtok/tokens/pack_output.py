@@ -12,12 +12,11 @@ import numpy as np
 from vqtok.distributed import Team
 from vqtok.errors import VqtokError
 from vqtok.files.atomic import PARTIAL_FILES, remove, write_bytes
-from vqtok.sources.labels import SPLITS
 from vqtok.sources.sample import Sample, is_hidden
 from vqtok.tokens.collection import MODEL_FILE, Collection, ShardEntry
 from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.output import CollectionOutput, Holdings, Refusal
-from vqtok.tokens.shard import SHARD_FILES, Shard, build_shard, is_intact
+from vqtok.tokens.shard import SHARD_FILES, Shard, build_shard, is_intact, split_code
 
 
 class PackOutput(CollectionOutput):
@@ -122,7 +121,7 @@ class PackOutput(CollectionOutput):
         contents = {
             "shards": entries,
             "classes": tuple(classes),
-            "splits": tuple(split for split in SPLITS if split in named),
+            "splits": tuple(sorted(named, key=lambda split: (split_code(split), split))),
             "fields": tuple(sorted({field for part in parts for field in part.fields})),
         }
         if team.leads:

@@ -109,7 +109,12 @@ class Shard:
         return Encoded(grids, info)
 
 
+def split_code(split: str | None) -> int:
+    """−1 for none, and one code for all those with other names than the usual."""
+    return -1 if split is None else (*SPLITS, split).index(split)
+
+
 def _table_row(info: TokenInfo, checksum: int) -> tuple[int, ...]:
     name = (info.source.name or "").encode(errors="surrogatepass")
-    split = SPLITS.index(info.split) if info.split in SPLITS else -1
+    split = split_code(info.split)
     return checksum, *info.grid_shape, split, int.from_bytes(hashlib.sha256(name).digest()[:4])
