@@ -15,8 +15,6 @@ from vqtok.stats.lpips import Lpips
 from vqtok.training import critic, losses
 from vqtok.training.recipe import Recipe
 
-# Invented texture is faint, so at the weight of the other crops it fades away.
-_DIAL_WEIGHT = 2.0
 _BALANCING_CROPS = 8
 _BALANCING_RATE = 0.3
 _LARGEST_ADVERSARIAL_WEIGHT = 2.0
@@ -71,7 +69,7 @@ class KeptDial(Distortion):
             added = self.teacher(codes, 1.0).float() - self.teacher(codes).float()
             wanted = decoded[:count] + added
         error = losses.rmse_loss(decoder(codes, 1.0).float(), wanted)
-        return verdict._replace(losses=verdict.losses | {"dial_loss": _DIAL_WEIGHT * error})
+        return verdict._replace(losses=verdict.losses | {"dial_loss": error})
 
 
 class Realism(Distortion):
