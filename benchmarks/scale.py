@@ -18,6 +18,8 @@ def huge(images, folder):
     for side in (5000, 10000):
         (folder / f"{side}.jpg").write_bytes(jpeg(mosaic(images, side, side)))
         for verb, suffix in (("encode", "jpg"), ("decode", "npy"), ("stats", "jpg")):
+            if verb == "stats" and side > 5000:  # it is the two others together
+                continue
             time, peak = command(verb, folder / f"{side}.{suffix}")
             rows.append([f"`{verb}`", side**2 // 10**6, f"{time:.1f}", f"{peak:,.0f}"])
     return table(["Command", "Megapixels", "Seconds", "Peak MiB"], sorted(rows))
@@ -47,23 +49,22 @@ def stability(images, folder):
     batch = np.stack([x if x.shape == images[0].shape else x.transpose(1, 0, 2) for x in images])
     height, width = batch.shape[1:3]
     threads, rows = torch.get_num_threads(), []
-    for model in ("f4", "f8", "f16"):
-        reference = vqtok.load(model, "cpu")
-        grids = reference.encode_pixels(batch)
-        pictures = reference.decode_grids(grids, width, height).astype(np.int16)
-        for change, settings in {
-            "tiles of 256": {"tile_size": 256},
-            "batches of 8": {"pass_pixels": 8 * width * height},
-            "one thread": {},
-        }.items():
-            tokenizer = vqtok.load(model, "cpu")
-            vars(tokenizer).update(settings)
-            torch.set_num_threads(threads if settings else 1)
-            changed = (tokenizer.encode_pixels(batch) != grids).sum()
-            levels = np.abs(tokenizer.decode_grids(grids, width, height) - pictures).max()
-            rows.append([model, change, f"{changed} of {grids.size:,}", levels])
-        torch.set_num_threads(threads)
-    return table(["Model", "Change", "Tokens that differ", "Largest pixel difference"], rows)
+    reference = vqtok.load("f8", "cpu")
+    grids = reference.encode_pixels(batch)
+    pictures = reference.decode_grids(grids, width, height).astype(np.int16)
+    for change, settings in {
+        "tiles of 256": {"tile_size": 256},
+        "batches of 8": {"pass_pixels": 8 * width * height},
+        "one thread": {},
+    }.items():
+        tokenizer = vqtok.load("f8", "cpu")
+        vars(tokenizer).update(settings)
+        torch.set_num_threads(threads if settings else 1)
+        changed = (tokenizer.encode_pixels(batch) != grids).sum()
+        levels = np.abs(tokenizer.decode_grids(grids, width, height) - pictures).max()
+        rows.append([change, f"{changed} of {grids.size:,}", levels])
+    torch.set_num_threads(threads)
+    return table(["Change", "Tokens that differ", "Largest pixel difference"], rows)
 
 
 if __name__ == "__main__":

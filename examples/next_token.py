@@ -52,7 +52,7 @@ class Transformer(nn.Module):
         return tokens
 
 
-def main(photos, out, size=128, steps=1000, samples=6):
+def main(photos, out, size=96, steps=800, samples=6):
     torch.manual_seed(0)
     out, pack = Path(out), Path(out, "pack")
     # The full name pins the model for as long as the tokens are kept. A rerun finds the work done.
@@ -71,7 +71,7 @@ def main(photos, out, size=128, steps=1000, samples=6):
     model = Transformer(vqtok.load(pack, "cpu").codebook, classes + 1, shape[0] * shape[1])
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps)
-    epochs = itertools.repeat(DataLoader(dataset, batch_size=16, shuffle=True))
+    epochs = itertools.repeat(DataLoader(dataset, batch_size=8, shuffle=True))
     losses = []
     for batch in itertools.islice(itertools.chain.from_iterable(epochs), steps):
         tokens = batch["tokens"].flatten(

@@ -28,6 +28,7 @@ from safetensors.torch import save_file
 
 import vqtok
 from vqtok.models.autoencoder import to_levels, to_unit_range
+from vqtok.nn.blocks import convolve_by_product
 from vqtok.nn.padding import ChannelsLastPad
 from vqtok.stats.log import read_log
 from vqtok.training.crops import Window
@@ -207,3 +208,10 @@ def test_the_gpus_padding_has_torchs_values_and_gradients(margins, height, width
     torch.testing.assert_close(
         *(torch.autograd.grad(x, features, upstream) for x in (ours, theirs))
     )
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 1), (3, 1), (4, 2), (8, 4)])
+def test_the_gpus_convolution_has_torchs_values(side, stride):
+    arguments = torch.randn(2, 3, 12, 16), torch.randn(5, 3, side, side), torch.randn(5), stride
+    expected = torch.nn.functional.conv2d(*arguments)
+    torch.testing.assert_close(convolve_by_product(*arguments), expected, atol=1e-4, rtol=0)

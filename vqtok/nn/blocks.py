@@ -18,10 +18,14 @@ def convolve(features: Tensor, kernel: Tensor, bias: Tensor, stride: int = 1) ->
     For inference on CUDA it is a matrix product over patches. In true fp32 cuDNN takes nearly
     twice as long, and in any precision it adds a 1×1's bias in a second pass.
     """
-    side = kernel.shape[2]
     is_inference = features.is_cuda and not torch.is_grad_enabled()
-    if not is_inference or (side > 1 and torch.is_autocast_enabled("cuda")):
+    if not is_inference or (kernel.shape[2] > 1 and torch.is_autocast_enabled("cuda")):
         return functional.conv2d(features, kernel, bias, stride)
+    return convolve_by_product(features, kernel, bias, stride)
+
+
+def convolve_by_product(features: Tensor, kernel: Tensor, bias: Tensor, stride: int) -> Tensor:
+    side = kernel.shape[2]
     patches = features.permute(0, 2, 3, 1).unfold(1, side, stride).unfold(2, side, stride)
     rows = patches.permute(0, 1, 2, 4, 5, 3).flatten(3)
     return functional.linear(rows, kernel.permute(0, 2, 3, 1).flatten(1), bias).permute(0, 3, 1, 2)
