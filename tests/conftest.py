@@ -15,6 +15,7 @@ from PIL import Image
 
 import vqtok
 from vqtok.cli import main
+from vqtok.files.records import locate_tensors
 from vqtok.stats.lpips import STAGES, Lpips
 
 ROOT = Path(__file__).parent.parent
@@ -121,6 +122,13 @@ def write_tiny_recipe(path, **changes):
     values = tiny_recipe(**changes).given()
     Path(path).write_text("".join(f"{key} = {json.dumps(v)}\n" for key, v in values.items()))
     return path
+
+
+def zero_first_tokens(pack, byte_count):
+    shard = min(Path(pack).glob("shard-*"))
+    with shard.open("r+b") as file:
+        file.seek(locate_tensors(shard)["tokens"].offset)
+        file.write(bytes(byte_count))
 
 
 def files_in(folder):

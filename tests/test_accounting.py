@@ -20,11 +20,11 @@ from conftest import (
     save_photo,
     tiny_recipe,
     write_files,
+    zero_first_tokens,
 )
 from PIL import Image
 
 import vqtok
-from vqtok.files.records import locate_tensors
 from vqtok.sources.inputs import input_names
 
 
@@ -60,10 +60,7 @@ def test_encode_and_train_pass_over_a_runs_samples(cli):
 
 def test_damaged_tokens_in_a_shard_are_refused_and_the_rest_is_not_hashed(cli, crops):
     cli.ok("encode", crops, "-o", "k", "--pack", "--shard-size", 20)
-    shard = min(Path("k").glob("shard-*"))
-    with shard.open("r+b") as file:
-        file.seek(locate_tensors(shard)["tokens"].offset)
-        file.write(bytes(32))
+    zero_first_tokens("k", byte_count=32)
     dataset = vqtok.TokenDataset("k")
     assert dataset[1]["name"] == "000001"
     with pytest.raises(vqtok.VqtokError, match="damaged"):

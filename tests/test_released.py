@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import RELEASED, captions, contents, picture_bytes, write_files
+from conftest import RELEASED, captions, contents, picture_bytes, write_files, zero_first_tokens
 from PIL import Image
 
 import vqtok
-from vqtok.files.records import locate_tensors
 from vqtok.stats.log import read_log
 
 OUTPUTS = {"folder": (), "bare": ("--bare",), "pack": ("--pack", "--shard-size", 2)}
@@ -58,10 +57,7 @@ def test_an_old_pack_is_a_data_set_and_its_damage_is_noticed():
         [[3, 4]] * 3,
     )
     assert sum(len(vqtok.TokenDataset("pack", split=s)) for s in ("train", "val", "test")) == 3
-    shard = min(Path("pack").glob("shard-*"))
-    with shard.open("r+b") as file:
-        file.seek(locate_tensors(shard)["tokens"].offset)
-        file.write(bytes(8))
+    zero_first_tokens("pack", byte_count=8)
     dataset = vqtok.TokenDataset("pack")
     assert dataset[2]["name"] == "sub/c.png"
     with pytest.raises(vqtok.VqtokError, match="damaged"):

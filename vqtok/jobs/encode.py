@@ -17,9 +17,7 @@ from vqtok.jobs.encoding import BatchEncoder, QualitySample
 from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
-from vqtok.models.catalog import (
-    ModelSpec,
-)
+from vqtok.models.catalog import ModelSpec
 from vqtok.sources.fields import caption_in
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.labels import Label, number_classes

@@ -126,16 +126,16 @@ def _count_tokens(result: Measurement, models: TokenModels, options: GridOptions
 
 
 def _statistics_for(stored: StoredTokens, models: TokenModels) -> Statistics:
+    origin = stored.origin
+    if not origin:
+        file = models.path_for(stored)
+        info = read_model_info(file)
+        usage = CodebookUsage(info.config.codebook_size)
+        return Statistics(name_of(info), info.config.stride, usage, path=file)
     try:
         path = models.path_for(stored)
     except VqtokError:
-        if not stored.origin or models.named:
+        if models.named:
             raise
         path = None  # tokens that describe themselves can be counted without their model
-    if origin := stored.origin:
-        return Statistics(
-            origin.model, origin.stride, CodebookUsage(origin.codebook_size), path=path
-        )
-    info = read_model_info(models.path_for(stored))
-    usage = CodebookUsage(info.config.codebook_size)
-    return Statistics(name_of(info), info.config.stride, usage, path=path)
+    return Statistics(origin.model, origin.stride, CodebookUsage(origin.codebook_size), path=path)
