@@ -24,7 +24,13 @@ T = TypeVar("T")
 # Processes take some tenths of a second to start, which a small job never repays.
 _PATIENCE_SECONDS = 0.05
 _MOST_WORKERS = 32  # one main process cannot take more from them
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc hands each picture's memory back, and the next one faults it in page by page.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 
 class Task(NamedTuple, Generic[T]):
@@ -112,7 +118,7 @@ class Workers:
             self._count,
             initializer=_prepare,
             initargs=(os.getpid(), self._preload),
-            env=_ONE_THREAD,
+            env=_ENVIRONMENT,
         )
         if not hasattr(signal, "pthread_sigmask"):
             return self._processes.submit(os.getpid)

@@ -17,6 +17,7 @@ from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
 from vqtok.jobs.batching import concatenated, in_batches
 from vqtok.jobs.decode_plan import Action, Plan, Task
+from vqtok.jobs.lanes import lanes_on
 from vqtok.jobs.pipeline import Progress
 from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
@@ -174,5 +175,6 @@ def _decoded(
         grids = concatenated([task.grid[None] for task, _ in batch])
         return lambda: list(decoder.tokenizer.decode_grids(grids, *size, decoder.realism))
 
-    pass_pixels = min(decoder.tokenizer.limits().pixels for decoder in plan.decoders.values())
-    return cast(Any, in_batches(tasks, shape_of, start, pass_pixels))
+    limits = [decoder.tokenizer.limits() for decoder in plan.decoders.values()]
+    pass_pixels, lanes = min(limit.pixels for limit in limits), lanes_on(limits[0].device)
+    return cast(Any, in_batches(tasks, shape_of, start, pass_pixels, lanes))

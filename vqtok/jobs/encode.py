@@ -14,6 +14,7 @@ from vqtok.files.lock import owning
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.jobs.encode_output import open_output, tokenizer_for
 from vqtok.jobs.encoding import BatchEncoder, QualitySample
+from vqtok.jobs.lanes import lanes_on
 from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
@@ -202,28 +203,29 @@ def _fill(
 ) -> _Tally:
     tally = _Tally(CodebookUsage(tokenizer.codebook_size))
     describe = tokenizer.describer(pipeline.options)
-    results = pipeline.run(BatchEncoder(tokenizer), tokenizer.limits().pixels, store)
-    for (number, sample, _), reading, grids in results:
+    encoder, lanes = BatchEncoder(tokenizer, quality), lanes_on(tokenizer.device)
+    results = pipeline.run(encoder, tokenizer.limits().pixels, lanes, store)
+    for (number, sample, _), reading, made in results:
         if reading.problem:
             kept = store.keep(number, sample)
             # A class keeps its number even if none of its pictures can be read.
             tally.labels[kept.label if kept else sample.label, sample.split] += 0
             continue
         fields = {"texts": reading.texts, "label": reading.label, "split": sample.split}
-        if reading.picture and grids is not None:
+        if reading.picture and made:
             encoded = Encoded(
-                grids, describe(reading.picture, sample.name, reading.digest, **fields)
+                made.grids, describe(reading.picture, sample.name, reading.digest, **fields)
             )
-            quality.offer(reading.picture.pixels, grids[0])
+            tally.counts["measured"] += made.psnr is not None
+            tally.psnr_sum += made.psnr or 0.0
         else:
             encoded = store.stored(sample.name, reading.digest).with_fields(sample.name, fields)
         try:
             store.put(number, sample, encoded)
-            tally.add(encoded, is_new=grids is not None)
+            tally.add(encoded, is_new=made is not None)
         except UnusableName as error:
             pipeline.failed[number] = str(error)
     store.flush()
-    tally.counts["measured"], tally.psnr_sum = quality.count, quality.total
     return tally
 
 

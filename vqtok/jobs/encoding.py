@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,23 +21,42 @@ _LONE_PIXELS = 1 << 22
 _THRIFT = 20
 
 
+class Outcome(NamedTuple):
+    grids: np.ndarray  # (views, h, w)
+    psnr: float | None  # of the first view, if the picture is in the sample
+
+
 class BatchEncoder:
     """Starts a batch and returns at once. On CUDA, one batch's copies overlap another's work."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, sample: "QualitySample") -> None:
+        self._tokenizer, self._sample = tokenizer, sample
         device = tokenizer.device
         streams = [torch.cuda.Stream(device) for _ in range(2 * (device.type == "cuda"))]
         for stream in streams:
             stream.wait_stream(torch.cuda.current_stream(device))
         self._streams = cycle(streams) if streams else None
 
-    def __call__(self, reads: list[Read]) -> Callable[[], Sequence[np.ndarray]]:
+    def __call__(self, reads: list[Read]) -> Callable[[], Sequence[Outcome]]:
         views = [reading.picture.views for _, reading in reads if reading.picture]
+        _, height, width, _ = views[0].shape
+        chosen = [n for n in range(len(views)) if self._sample.takes(height * width)]
+        wait = self._start(views)
+
+        def finish() -> Sequence[Outcome]:
+            grids = wait()
+            grids, figures = grids.reshape(len(views), -1, *grids.shape[1:]), {}
+            if chosen:
+                decoded = self._tokenizer.decode_grids(grids[chosen, 0], width, height)
+                figures = {n: psnr(mse(views[n][0], decoded[k])) for k, n in enumerate(chosen)}
+            return [Outcome(own, figures.get(n)) for n, own in enumerate(grids)]
+
+        return finish
+
+    def _start(self, views: list[np.ndarray]) -> Callable[[], np.ndarray]:
         tokenizer = self._tokenizer
         if not self._streams or views[0].size > 3 * tokenizer.limits().pixels:
-            grids = tokenizer.encode_pixels(concatenated(views))
-            return lambda: list(grids.reshape(len(views), -1, *grids.shape[1:]))
+            return lambda: tokenizer.encode_pixels(concatenated(views))
         shape = (len(views) * len(views[0]), *views[0].shape[1:])
         staged = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
         np.concatenate(views, out=staged.numpy())
@@ -45,10 +65,9 @@ class BatchEncoder:
             indices = tokenizer.encode_batch(pixels).to("cpu", non_blocking=True)
             done = stream.record_event()
 
-        def wait() -> Sequence[np.ndarray]:
+        def wait() -> np.ndarray:
             done.synchronize()
-            grids = indices.numpy().astype(token_dtype(tokenizer.codebook_size))
-            return list(grids.reshape(len(reads), -1, *grids.shape[1:]))
+            return indices.numpy().astype(token_dtype(tokenizer.codebook_size))
 
         return wait
 
@@ -57,8 +76,7 @@ class QualitySample:
     """With `metrics` None, it measures as many pictures as cost under a tenth of the job."""
 
     def __init__(self, tokenizer: Tokenizer, metrics: bool | None, *, is_lone: bool) -> None:
-        self._tokenizer, self._metrics = tokenizer, metrics
-        self.count, self.total = 0, 0.0
+        self._metrics, self._count = metrics, 0
         encoder, decoder = (
             sum(parameter.numel() for parameter in part.parameters())
             for part in (tokenizer.network.encoder, tokenizer.network.decoder)
@@ -67,20 +85,18 @@ class QualitySample:
         self._free = _LONE_PIXELS if is_lone else _FIRST_PIXELS
         self._credit = 0.0
 
-    def offer(self, pixels: np.ndarray, grid: np.ndarray) -> None:
-        if self._metrics or (self._metrics is None and self._affords(pixels.size // 3)):
-            decoded = self._tokenizer.decode_grids(grid[None], pixels.shape[1], len(pixels))
-            self.count += 1
-            self.total += psnr(mse(pixels, decoded[0]))
-
-    def _affords(self, pixels: int) -> bool:
+    def takes(self, pixels: int) -> bool:
+        """Whether to measure the next picture, which has so many."""
+        if self._metrics is not None:
+            return self._metrics
         self._credit += pixels
         # The gaps grow, so that the sample reaches far into a large set. A small picture is
         # dear for its size, since it is decoded alone.
-        price = self._price * max(pixels, 1 << 14) * 2 ** (self.count // 32)
-        is_free = self.count < _FIRST_PICTURES and pixels <= self._free
-        if self.count == _MOST_MEASURED or not (is_free or price <= self._credit):
+        price = self._price * max(pixels, 1 << 14) * 2 ** (self._count // 32)
+        is_free = self._count < _FIRST_PICTURES and pixels <= self._free
+        if self._count == _MOST_MEASURED or not (is_free or price <= self._credit):
             return False
         self._free -= pixels
         self._credit -= price
+        self._count += 1
         return True

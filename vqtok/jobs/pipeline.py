@@ -31,7 +31,11 @@ class Pipeline:
     _counts: Counter[str] = field(default_factory=Counter)
 
     def run(
-        self, network: Start[Read, Result], pass_pixels: int, output: Output | None = None
+        self,
+        network: Start[Read, Result],
+        pass_pixels: int,
+        lanes: int,
+        output: Output | None = None,
     ) -> Iterator[tuple[Order, Reading, Result | None]]:
         """This rank's samples. One that failed, or that `output` holds, has no result."""
         output = output or Output()
@@ -45,7 +49,8 @@ class Pipeline:
                 pool.hurry()
             self.scan.pool = pool
             reads = read_ahead(orders, self.options, self.scan.selection, pool)
-            for (order, reading), result in in_batches(reads, _shape_of, network, pass_pixels):
+            results = in_batches(reads, _shape_of, network, pass_pixels, lanes)
+            for (order, reading), result in results:
                 if reading.problem:
                     self.failed[order.number] = reading.problem
                 if reading.is_ours:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from vqtok.files.atomic import fitted, remove
 from vqtok.files.lock import owning, settled
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
 from vqtok.jobs.batching import concatenated
+from vqtok.jobs.lanes import lanes_on
 from vqtok.jobs.pipeline import Pipeline, Read
 from vqtok.jobs.saving import Saver
 from vqtok.models.catalog import name_of
@@ -75,7 +77,7 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
     lpips = load_lpips("--lpips", scoring.on_notice).to(device) if scoring.lpips else None
 
-    def network(reads: list[Read]) -> Callable[[], Sequence[tuple[_Score, ...]]]:
+    def scores_of(reads: list[Read]) -> Sequence[tuple[_Score, ...]]:
         originals = concatenated([r.picture.views for _, r in reads if r.picture])
 
         def score(grids: Sequence[np.ndarray | None], decoded: np.ndarray) -> list[_Score]:
@@ -94,13 +96,16 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
         if others := result.counterparts:
             theirs = [others.pixels(order.sample, originals.shape[1:])[None] for order, _ in reads]
             scores.append(score([None] * len(reads), concatenated(theirs)))
-        by_image = list(zip(*scores, strict=True))
-        return lambda: by_image
+        return list(zip(*scores, strict=True))
 
     def score_mine() -> tuple[list[int], list[Statistics], int, list[str]]:
         numbers, multi_frame = [], 0
+        lanes = 1 if lpips else lanes_on(device)  # VGG's features would take a gigabyte in each
         with Saver(pipeline.workers) as saver:
-            for (number, sample, _), reading, scores in pipeline.run(network, pass_pixels(device)):
+            results = pipeline.run(
+                lambda reads: partial(scores_of, reads), pass_pixels(device), lanes
+            )
+            for (number, sample, _), reading, scores in results:
                 if not (reading.picture and scores):
                     continue
                 numbers.append(number)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
-from vqtok.nn.padding import pad
+from vqtok.nn.padding import pad_pixels
 from vqtok.nn.pieces import decode_tile, encode_tile
 from vqtok.nn.precision import full_precision
 from vqtok.nn.tiling import tiles
@@ -48,10 +48,8 @@ def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
         for batch in limits.batches(count, rows * stride, columns * stride):
             for down, across in tiles(rows, columns, side, network.encoder.halo):
                 area = down.scaled(stride).read, across.scaled(stride).read
-                tile = to_unit_range(pixels[batch, *area].to(limits.device))
-                latents = encode_tile(
-                    network.encoder, padded(tile, stride), (down.keep, across.keep)
-                )
+                tile = _padded(pixels[batch, *area].to(limits.device), network)
+                latents = encode_tile(network.encoder, tile, (down.keep, across.keep))
                 grids[batch, down.write, across.write] = network.quantizer.indices_of(latents)
     return grids
 
@@ -101,10 +99,12 @@ def decodes_well_in_half(network: Autoencoder, device: torch.device) -> bool:
     return True
 
 
-def padded(pixels: Tensor, stride: int) -> Tensor:
-    """(N, 3, H, W), extended down and to the right to whole tokens."""
-    margins = (0, -pixels.shape[3] % stride, 0, -pixels.shape[2] % stride)
-    return pad(pixels, margins) if any(margins) else pixels
+def _padded(pixels: Tensor, network: Autoencoder) -> Tensor:
+    """The encoder's input: whole tokens and a margin, added while the pixels are still bytes."""
+    stride, margin = network.config.stride, network.encoder.first.margin
+    bottom, right = (margin + -side % stride for side in pixels.shape[1:3])
+    padded = pad_pixels(pixels.permute(0, 3, 1, 2), (margin, right, margin, bottom))
+    return to_unit_range(padded.permute(0, 2, 3, 1))
 
 
 def _decode_tile(

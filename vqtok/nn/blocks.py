@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from vqtok.nn.lookup import is_exporting
 from vqtok.nn.padding import pad
 
 _NORM_FLOOR = 0.01
@@ -18,10 +19,19 @@ def convolve(features: Tensor, kernel: Tensor, bias: Tensor, stride: int = 1) ->
     For inference on CUDA it is a matrix product over patches. In true fp32 cuDNN takes nearly
     twice as long, and in any precision it adds a 1×1's bias in a second pass.
     """
-    is_inference = features.is_cuda and not torch.is_grad_enabled()
-    if not is_inference or (kernel.shape[2] > 1 and torch.is_autocast_enabled("cuda")):
-        return functional.conv2d(features, kernel, bias, stride)
-    return convolve_by_product(features, kernel, bias, stride)
+    if not torch.is_grad_enabled():
+        is_pointwise = kernel.shape[2] == 1
+        if features.is_cuda and (is_pointwise or not torch.is_autocast_enabled("cuda")):
+            return convolve_by_product(features, kernel, bias, stride)
+        if features.is_cpu and is_pointwise and _is_onednn_passed_over():
+            return torch.mkldnn_convolution(features, kernel, bias, (0, 0), (1, 1), (1, 1), 1)
+    return functional.conv2d(features, kernel, bias, stride)
+
+
+def _is_onednn_passed_over() -> bool:
+    """On one thread torch gives a 1×1 to MKL, which takes twice as long on AMD's processors."""
+    is_plain = not (is_exporting() or torch.is_autocast_enabled("cpu"))
+    return is_plain and torch.get_num_threads() == 1 and torch.backends.mkldnn.is_available()
 
 
 def convolve_by_product(features: Tensor, kernel: Tensor, bias: Tensor, stride: int) -> Tensor:
@@ -59,9 +69,12 @@ class Conv(nn.Conv2d):
 
 
 class PaddedConv(Conv):
+    @property
+    def margin(self) -> int:
+        return (self.kernel_size[0] - self.stride[0] + 1) // 2
+
     def forward(self, features: Tensor) -> Tensor:
-        margin = (self.kernel_size[0] - self.stride[0] + 1) // 2
-        return super().forward(pad(features, (margin,) * 4))
+        return super().forward(pad(features, (self.margin,) * 4))
 
 
 class DepthToSpace(nn.Module):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -37,6 +37,10 @@ class Encoder(nn.Module):
         self.layers = nn.Sequential(*layers)
         self.project = Conv(channels, dim)
         self.halo = math.ceil(reach / stride)
+
+    @property
+    def first(self) -> PaddedConv:
+        return cast(PaddedConv, self.layers[0])
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.latents_of(self.layers(pixels))

@@ -23,13 +23,13 @@ def pad(features: Tensor, margins: Margins = (1, 1, 1, 1)) -> Tensor:
         and features.is_cpu
         and not (features.requires_grad or is_exporting())
     ):
-        return _pad_pixels(features, margins)
+        return pad_pixels(features, margins)
     # Autocast would pad in fp32, at the cost of two more copies of every feature map.
     with without_autocast(features.device):
         return functional.pad(features, margins, mode="replicate")
 
 
-def _pad_pixels(pixels: Tensor, margins: Margins) -> Tensor:
+def pad_pixels(pixels: Tensor, margins: Margins) -> Tensor:
     """By whole rows. With so few channels, torch's pixel-by-pixel kernel is slow."""
     (left, right, top, bottom), (count, _, height, width) = margins, pixels.shape
     padded = pixels.new_empty(count, top + height + bottom, left + width + right, 3)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from vqtok.nn.blocks import Block, DepthToSpace, Upsample
+from vqtok.nn.blocks import Block, Conv, DepthToSpace, Upsample
 from vqtok.nn.networks import Decoder, Encoder
 from vqtok.nn.padding import pad
 
@@ -17,10 +17,10 @@ _PIECE_VALUES = 1 << 21
 Area = tuple[slice, slice]
 
 
-def encode_tile(encoder: Encoder, pixels: Tensor, keep: Area) -> Tensor:
-    """The latents of the tokens in `keep`."""
-    features = pixels
-    for layer in encoder.layers:
+def encode_tile(encoder: Encoder, padded: Tensor, keep: Area) -> Tensor:
+    """The latents of the tokens in `keep`, from pixels that have the first layer's margin."""
+    features = Conv.forward(encoder.first, padded)
+    for layer in list(encoder.layers)[1:]:
         features = _run(layer, features, 0.0)
     return encoder.latents_of(features[:, :, *keep])
 

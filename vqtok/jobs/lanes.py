@@ -1,0 +1,48 @@
+"""Running several batches side by side on a CPU, each on its own share of torch's threads.
+
+Threads that share one batch meet after every operation. There they wait for whichever of them a
+reading worker has pushed aside, and all but one sit out the search.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+_MOST_LANES = 8  # each holds a pass's features, and needs Python's lock now and then
+
+
+def lanes_on(device: torch.device) -> int:
+    """Only OpenMP lets each thread have a thread count of its own."""
+    if device.type != "cpu" or not torch.backends.openmp.is_available():
+        return 1
+    threads = torch.get_num_threads()
+    return threads // -(-threads // _MOST_LANES)
+
+
+_opening = threading.Lock()
+
+
+@contextmanager
+def open_lanes(count: int) -> Iterator[ThreadPoolExecutor]:
+    everyone = threading.Barrier(count)
+
+    def narrow(threads: int) -> None:
+        torch.get_num_threads()  # a thread's first call takes the default, and would undo ours
+        torch.set_num_threads(threads)
+        everyone.wait()
+
+    pool = ThreadPoolExecutor(count)
+    try:
+        with _opening:
+            threads = torch.get_num_threads()
+            try:
+                list(pool.map(narrow, [max(1, threads // count)] * count))
+            finally:
+                everyone.abort()
+                torch.set_num_threads(threads)  # it is also the default of the host's next threads
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
