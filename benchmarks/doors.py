@@ -5,9 +5,12 @@ python benchmarks/doors.py [FOLDER of photos] [--only PART …]
 
 import io
 import itertools
+import os
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from statistics import mean, median
 
 import torch
 from common import jpeg, mosaic, random_crops, run_parts, seconds, table, write_source
@@ -16,6 +19,7 @@ from torch.utils.data import DataLoader
 
 import vqtok
 from vqtok.devices import usable_cores
+from vqtok.jobs.lanes import lanes_on
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import StoredModel
@@ -68,13 +72,25 @@ def reading_rate(paths):
 
 
 def feeding(images, folder):
-    """500×375 JPEGs to a pack at 256, against the cores times one core's `read_image`."""
-    files, trivial, rows = jpegs(images), trivial_tokenizer(), []
-    paths = sorted(write_source(folder / "few", files, len(files)).iterdir())
-    one_core = reading_rate(paths * 3)
-    with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
-        together = sum(pool.map(reading_rate, [paths * 3] * usable_cores()))
-    trivial.encode(files[0])
+    """500×375 JPEGs to a pack at 256, against the cores times one core's `read_image`.
+
+    A shared host's speed drifts, so reading is timed right before and after each job.
+    """
+    files, trivial, rows, alone = jpegs(images), trivial_tokenizer(), [], []
+    paths = sorted(write_source(folder / "few", files, len(files)).iterdir()) * 2
+
+    def add_row(kind, source, count, tokenizer):
+        tokenizer.decode(tokenizer.encode(files[0]))
+        os.sync()  # or the kernel would be writing the source out meanwhile
+        alone.append(reading_rate(paths))
+        rates, shares = [], []
+        for _ in range(3):
+            rates.append(count / packing_seconds(source, folder, model=tokenizer))
+            alone.append(reading_rate(paths))
+            shares.append(rates[-1] / mean(alone[-2:]) / usable_cores())
+        spread = f"{median(shares):.1%} ({min(shares):.0%} to {max(shares):.0%})"
+        rows.append([kind, f"`{tokenizer.name}`", f"{median(rates):,.0f}", spread])
+
     for kind, suffix in SOURCES.items():
         count = min(COUNT, 5000) if suffix == ".tgz" else COUNT  # it is slow to make
         source = folder / f"source{suffix}"
@@ -84,21 +100,17 @@ def feeding(images, folder):
                 write_source(source / f"{number:02}.tar", files, 2000)
         else:
             write_source(source, files, count)
-        rate = count / packing_seconds(source, folder, model=trivial)
-        rows.append([kind, "trivial", f"{rate:,.0f}", f"{rate / one_core / usable_cores():.0%}"])
+        add_row(kind, source, count, trivial)
     if not torch.cuda.is_available():
         source, count = write_source(folder / "some", files, 1000), 1000
     else:
         source, count = folder / "source", COUNT
     for name in ("f8-v2", "f8-v1"):
-        tokenizer = vqtok.load(name)
-        tokenizer.decode(tokenizer.encode(files[0]))
-        rate = count / packing_seconds(source, folder, model=tokenizer)
-        rows.append(
-            ["Folder", f"`{name}`", f"{rate:,.0f}", f"{rate / one_core / usable_cores():.0%}"]
-        )
+        add_row("Folder", source, count, vqtok.load(name))
+    with ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
+        together = sum(pool.map(reading_rate, [paths] * usable_cores()))
     header = ["Source", "Network", "Pictures a second", "Of the cores' reading rate"]
-    rates = f"One core reads {one_core:,.0f} a second, and all cores at once {together:,.0f}."
+    rates = f"One core reads {median(alone):,.0f} a second, and all cores at once {together:,.0f}."
     return f"{rates}\n\n{table(header, rows)}"
 
 
@@ -106,17 +118,18 @@ def sample(images, folder):
     """What the default sample for PSNR adds to a job, as its share of the job."""
     source, rows = write_source(folder / "source", jpegs(images), 1000), []
     for name in ("f4-v2", "f8-v2", "f16-v2", "f8-v1"):
-        tokenizer, spent = vqtok.load(name), []
+        tokenizer, spent, counts = vqtok.load(name), [], []
         decode = tokenizer.decode_grids
 
-        def timed(*arguments, decode=decode, spent=spent):
-            result = []
-            spent.append(seconds(lambda: result.append(decode(*arguments)), 1, warm_up=False))
-            return result[0]
+        def timed(grids, *size, decode=decode, spent=spent, counts=counts):
+            began, pixels = time.perf_counter(), decode(grids, *size)
+            spent.append(time.perf_counter() - began)
+            counts.append(len(grids))
+            return pixels
 
         tokenizer.decode_grids = timed
-        whole = packing_seconds(source, folder, model=tokenizer)
-        rows.append([f"`{name}`", len(spent), f"{sum(spent) / whole:.1%}"])
+        whole = packing_seconds(source, folder, model=tokenizer) * lanes_on(tokenizer.device)
+        rows.append([f"`{name}`", sum(counts), f"{sum(spent) / whole:.1%}"])
     return table(["Model", "Pictures measured, of 1,000", "Share of the job"], rows)
 
 

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +19,13 @@ from hypothesis import strategies as st
 import vqtok
 from vqtok.files.trays import Trays, serve
 from vqtok.jobs.batching import in_batches
+from vqtok.workers import Workers
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
-@given(keys=st.lists(st.sampled_from([None, 1, 2, 3, 50])), pass_pixels=st.integers(1, 12))
-def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels):
+@given(st.lists(st.sampled_from([None, 1, 2, 3, 50])), st.integers(1, 12), st.integers(1, 3))
+def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels, lanes):
     taken = []
 
     def items():
@@ -35,11 +38,13 @@ def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels):
         assert len(batch) == 1 or sum(key for _, key in batch) <= pass_pixels
         return lambda: [-number for number, _ in batch]
 
-    results = in_batches(items(), lambda item: item[1] and (item[1], item[1]), start, pass_pixels)
+    results = in_batches(
+        items(), lambda item: item[1] and (item[1], item[1]), start, pass_pixels, lanes
+    )
     count = 0
     for count, ((number, key), result) in enumerate(results, 1):
         assert (number, result) == (count - 1, key and -number)
-        assert sum(taken[number:-1]) <= 8 * pass_pixels
+        assert sum(taken[number:-1]) <= (6 + 2 * lanes) * pass_pixels
     assert count == len(keys)
 
 
@@ -52,6 +57,55 @@ def test_alternating_shapes_are_batched_across_the_stream():
 
     list(in_batches([1, 2] * 8, lambda key: (key, 1), start, 4))
     assert sizes == [4] * 4
+
+
+def test_lanes_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
+    both, before = threading.Barrier(2, timeout=30), torch.get_num_threads()
+
+    def work(batch):
+        if batch[0] in (1, 2):
+            both.wait()
+        return [(threading.current_thread() is threading.main_thread(), torch.get_num_threads())]
+
+    sizes = [1, 1, 1, 3]  # the last is too large for a lane
+    found = in_batches(range(4), lambda n: (n, sizes[n]), lambda b: lambda: work(b), 1, 2)
+    whole, share = (True, before), (False, max(1, before // 2))
+    assert [result for _, result in found] == [whole, share, share, whole]
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == before
+
+
+def test_a_lanes_error_reaches_the_job_and_ends_the_lanes():
+    before = threading.active_count()
+    with pytest.raises(ZeroDivisionError):
+        list(in_batches([3, 2, 1, 0, 5], lambda n: (n, 1), lambda b: lambda: [1 / b[0]], 1, 2))
+    assert threading.active_count() == before
+
+
+def test_lanes_give_what_one_batch_at_a_time_gives(crops, monkeypatch):
+    monkeypatch.setattr("vqtok.models.tiled.pass_pixels", lambda device: 4000)
+    monkeypatch.setattr("vqtok.jobs.scoring.pass_pixels", lambda device: 4000)
+    found = []
+    for lanes in (1, 3):
+        for job in ("encode", "decode", "scoring"):
+            monkeypatch.setattr(f"vqtok.jobs.{job}.lanes_on", lambda device, lanes=lanes: lanes)
+        psnr = vqtok.encode_files(crops, f"k{lanes}", pack=True, metrics=True).psnr
+        vqtok.decode_files(f"k{lanes}", f"out{lanes}")
+        assert vqtok.measure(crops).figures()["psnr"] == pytest.approx(psnr, abs=1e-3)
+        found.append(
+            [np.array(vqtok.read_image(p), int) for p in sorted(Path(f"out{lanes}").glob("*.png"))]
+        )
+    assert contents("k1") == contents("k3") and len(found[0]) == 40
+    assert np.abs(np.subtract(*found)).max() <= 1
+
+
+@needs_proc
+def test_workers_use_the_pipe_where_they_cannot_reach_the_trays(monkeypatch):
+    lay = Trays.lay
+    monkeypatch.setattr(Trays, "lay", lambda *call: lay(*call) + 10_000)
+    with Workers(1, "numpy") as pool:
+        for value in range(3):
+            assert pool.result(pool.submit(np.full, 2, value), "").tolist() == [value] * 2
 
 
 def test_processes_give_what_one_process_gives_without_a_main_guard(cli):
@@ -136,13 +190,13 @@ def test_a_tray_is_reused_only_when_its_arrays_are_gone():
     trays = Trays()
 
     def arrays(value):
-        tray = trays.take()
-        return tray, trays.collect(tray, serve(os.getpid(), tray, lambda: [np.full((2, 9), value)]))
+        tray = trays.lay(list, [np.full((2, 9), value)])
+        return tray, trays.collect(tray, serve(os.getpid(), tray))
 
     first, (array,) = arrays(1)
     view = torch.from_numpy(array[1:])
     del array
     assert arrays(2)[0] != first and view.tolist() == [[1] * 9]
     del view
-    assert trays.take() == first
+    assert trays.lay(list) == first
     trays.close()

@@ -10,8 +10,9 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -52,7 +53,9 @@ class Workers:
         self._count, self._preload = count, preload
         self._thread = ThreadPoolExecutor(1)
         self._processes: Any = None
-        self._starting: Future[Any] | None = None
+        # The processes' first task. It fails where a sandbox hides the trays from them.
+        self._trial: Future[Any] | None = None
+        self._thread_goes_first = count is None
         self._trays = trays.Trays()
         self._waited = 0.0
 
@@ -72,13 +75,14 @@ class Workers:
 
     @property
     def has_processes(self) -> bool:
-        return self._processes is not None and (self._starting is None or self._starting.done())
+        return self._trial is not None and (self._trial.done() or not self._thread_goes_first)
 
     def hurry(self) -> None:
         """Start the processes now. The thread goes on until they are ready."""
         if self._count is None:
             self._count = min(cores, _MOST_WORKERS) if (cores := usable_cores()) > 1 else 0
-            self._starting = self._start() if self._count else None
+            if self._count:
+                self._start()
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
         if self._waited > _PATIENCE_SECONDS:
@@ -88,11 +92,8 @@ class Workers:
         if not self.has_processes:
             return Task(self._thread.submit(function, *arguments))
         try:
-            if (tray := self._trays.take()) is None:
-                return Task(self._processes.submit(function, *arguments))
-            return Task(
-                self._processes.submit(trays.serve, os.getpid(), tray, function, *arguments), tray
-            )
+            by_tray = bool(self._trial and self._trial.done() and not self._trial.exception())
+            return self._send(function, *arguments, by_tray=by_tray)
         except BrokenExecutor as error:
             failed: Future[T] = Future()
             failed.set_exception(error)
@@ -111,7 +112,12 @@ class Workers:
         self._waited += time.monotonic() - began
         return result if task.tray is None else self._trays.collect(task.tray, result)
 
-    def _start(self) -> Future[Any]:
+    def _send(self, function: Callable[..., T], *arguments: Any, by_tray: bool) -> Task[T]:
+        if by_tray and (tray := self._trays.lay(function, *arguments)) is not None:
+            return Task(self._processes.submit(trays.serve, os.getpid(), tray), tray)
+        return Task(self._processes.submit(function, *arguments))
+
+    def _start(self) -> None:
         import loky
 
         self._processes = loky.ProcessPoolExecutor(
@@ -120,14 +126,21 @@ class Workers:
             initargs=(os.getpid(), self._preload),
             env=_ENVIRONMENT,
         )
-        if not hasattr(signal, "pthread_sigmask"):
-            return self._processes.submit(os.getpid)
-        # Workers inherit the mask, which shields them from Ctrl-C until they can ignore it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            return self._processes.submit(os.getpid)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with _interrupts_held():
+            self._trial = self._send(os.getpid, by_tray=True).future
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Workers inherit the mask, which shields them from Ctrl-C until they can ignore it."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _prepare(parent: int, preload: str) -> None:

@@ -1,4 +1,4 @@
-"""Passing arrays from a worker through a file in memory, several times as fast as by a pipe.
+"""Passing a task and its result through a file in memory, several times as fast as by a pipe.
 
 Linux's memory files have no name to leak and no /dev/shm quota to exceed. Elsewhere, the pipe does.
 """
@@ -8,6 +8,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -28,7 +29,18 @@ class Trays:
         self._free: list[int] = []
         self._memory: dict[int, mmap.mmap | None] = {}
 
-    def take(self) -> int | None:
+    def lay(self, function: Callable[..., Any], *arguments: Any) -> int | None:
+        """A tray with this call on it, if one can be had."""
+        if (tray := self._take()) is not None:
+            with suppress(OSError), open(tray, "r+b", closefd=False) as file:
+                file.seek(0)
+                pickle.dump((function, arguments), file, 5)
+                file.flush()
+                return tray
+            self._free.append(tray)
+        return None
+
+    def _take(self) -> int | None:
         if self._free:
             return self._free.pop()
         if len(self._memory) == _MOST_TRAYS:
@@ -56,13 +68,16 @@ class Trays:
             os.close(self._memory.popitem()[0])
 
 
-def serve(parent: int, tray: int, function: Callable[..., Any], *arguments: Any) -> Served:
-    """In a worker: the function's result, with its arrays on the parent's tray."""
-    result, buffers = function(*arguments), list[pickle.PickleBuffer]()
+def serve(parent: int, tray: int) -> Served:
+    """In a worker: the result of the call on the parent's tray, with its arrays in its place."""
+    path, buffers = f"/proc/{parent}/fd/{tray}", list[pickle.PickleBuffer]()
+    with open(path, "rb") as file:
+        function, arguments = pickle.load(file)
+    result = function(*arguments)
     pickled = pickle.dumps(result, 5, buffer_callback=buffers.append)
     try:
-        with open(f"/proc/{parent}/fd/{tray}", "r+b") as file:
+        with open(path, "r+b") as file:
             ends = list(accumulate((file.write(buffer.raw()) for buffer in buffers), initial=0))
         return Served(pickled, [slice(*span) for span in pairwise(ends)])
-    except OSError:  # a sandbox may hide the parent's files
+    except OSError:  # memory files count towards a limit on the size of files
         return Served(pickle.dumps(result, 5), [])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 _MOST_LANES = 8  # each holds a pass's features, and needs Python's lock now and then
@@ -27,6 +28,9 @@ _opening = threading.Lock()
 
 @contextmanager
 def open_lanes(count: int) -> Iterator[ThreadPoolExecutor]:
+    # glibc keeps free memory up to twice the largest block that it has been given back, if that
+    # is under 32 MiB. Without this one, each pass would fault its features in page by page.
+    np.empty(31 << 20, np.uint8)
     everyone = threading.Barrier(count)
 
     def narrow(threads: int) -> None:

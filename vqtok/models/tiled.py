@@ -4,6 +4,7 @@ import math
 from contextlib import nullcontext
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -104,7 +105,10 @@ def _padded(pixels: Tensor, network: Autoencoder) -> Tensor:
     stride, margin = network.config.stride, network.encoder.first.margin
     bottom, right = (margin + -side % stride for side in pixels.shape[1:3])
     padded = pad_pixels(pixels.permute(0, 3, 1, 2), (margin, right, margin, bottom))
-    return to_unit_range(padded.permute(0, 2, 3, 1))
+    levels = padded.permute(0, 2, 3, 1)
+    if levels.is_cpu:  # glibc is poor at reusing torch's aligned blocks, so those fault in anew
+        levels = torch.from_numpy(np.empty(levels.shape, np.float32)).copy_(levels)
+    return to_unit_range(levels)
 
 
 def _decode_tile(
