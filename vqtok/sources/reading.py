@@ -13,7 +13,7 @@ from vqtok.images.write import is_named_as_ours, stamp_in
 from vqtok.limits import TooManyPixels
 from vqtok.sources.fields import read_fields
 from vqtok.sources.labels import Label
-from vqtok.sources.sample import Content, Sample, Selection, load
+from vqtok.sources.sample import Content, Sample, Selection, load, prefetch
 from vqtok.workers import Task, Workers
 
 # A chunk is long enough to be worth sending, and short enough to spread the work evenly.
@@ -97,6 +97,8 @@ def _read_chunk(
     orders: list[Order], options: ReadOptions, selection: Selection
 ) -> tuple[list[Reading], float]:
     began, readings, room = time.perf_counter(), [], _CHUNK_PIXELS
+    for order in orders[1:]:
+        prefetch(order.sample.content)
     for order in orders:
         most = _SHRUNK_PIXELS if options.size and room > 0 else max(0, room)
         readings.append(reading := _read(order, options, selection, most))

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -123,6 +124,14 @@ def load(content: Content, place: str, most: int = -1) -> bytes | np.ndarray:
         if content.offset:
             file.seek(content.offset)
         return file.read(min((n for n in (content.size, most) if n >= 0), default=-1))
+
+
+def prefetch(content: Content) -> None:
+    """Have the system fetch bytes from disk meanwhile. Whatever is wrong, `load` will say."""
+    if isinstance(content, Span) and hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(content.path, "rb", buffering=0) as file:
+            size = max(0, content.size)
+            os.posix_fadvise(file.fileno(), content.offset, size, os.POSIX_FADV_WILLNEED)
 
 
 def suffix_of(name: str) -> str:
