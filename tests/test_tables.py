@@ -189,6 +189,8 @@ def test_rows_without_pictures_and_pictures_without_rows_are_counted(cli):
         ("seg_train/cat seg_train/dog seg_test/cat", ["cat", "dog"], [0, 1, 0]),
         ("bullet_train test_tube tram", ["bullet_train", "test_tube", "tram"], [0, 1, 2]),
         ("train/cat val/dog extra", ["cat", "dog"], [0, 1, -1]),
+        ("train/cat train/dog unlabeled", ["cat", "dog"], [0, 1, -1]),
+        ("extra large", ["extra", "large"], [0, 1]),
         ("wrap wrap/cat wrap/dog", ["cat", "dog"], [-1, 0, 1]),
         ("photos", [], [-1]),
     ],
@@ -281,6 +283,23 @@ def test_named_files_keep_their_tables_captions_and_a_column_of_files_can_be_cho
     assert cli.json("stats", "d", "--image-field", "mask_file_name")["images"] == 1
     cli.ok("encode", "d/a.png", "d/b.png", "-o", "k", "--pack")
     assert captions("k") == expected
+    for archive in (shutil.make_archive("d", kind, ".", "d") for kind in ("zip", "tar")):
+        cli.ok("encode", archive, "-o", f"{archive}.k", "--pack", "--image-field", "file_name")
+        assert captions(f"{archive}.k") == {f"d/{name}": text for name, text in expected.items()}
+        assert cli.json("stats", archive, "--image-field", "mask_file_name")["images"] == 1
+
+
+@pytest.mark.parametrize("folder", ["a", "z", ""])
+@pytest.mark.parametrize("statistics", [True, False])
+def test_a_picture_that_parquet_names_is_stored_once_wherever_it_lies(tiny, folder, statistics):
+    write_files("d", {f"m/{name}.png": picture_bytes(n) for n, name in enumerate("abc")})
+    Path("d", folder).mkdir(exist_ok=True)
+    images = [{"bytes": None, "path": "../" * bool(folder) + f"m/{name}.png"} for name in "ab"]
+    table = pa.table({"image": images, "text": ["a cup", "a saucer"]})
+    pq.write_table(table, Path("d", folder, "t.parquet"), write_statistics=statistics)
+    result = vqtok.encode_files("d", "k", model=tiny, pack=True)
+    assert sorted(captions("k").values()) == ["", "a cup", "a saucer"]
+    assert result.passed_over == {"picture read through its table": 2}
 
 
 @pytest.mark.parametrize(

@@ -95,18 +95,19 @@ def measure(
 
 
 def _count_tokens(result: Measurement, models: TokenModels, options: GridOptions) -> None:
-    groups: dict[object, Statistics] = {}
+    groups: dict[str, Statistics] = {}  # by fingerprint
+    bare: Statistics | None = None  # the group of the model that was named for bare grids
     passed_over: Counter[str] = Counter()
     failed: dict[str, None] = {}
     for stored in find_tokens(result.inputs, options, passed_over):
         if isinstance(stored, VqtokError):
             failed[str(stored)] = None
             continue
-        key = stored.origin.model.fingerprint if stored.origin else None
-        if key not in groups:
+        statistics = groups.get(stored.origin.model.fingerprint) if stored.origin else bare
+        if statistics is None:
             statistics = _statistics_for(stored, models)
-            groups[key] = groups.setdefault(statistics.model.fingerprint, statistics)
-        statistics = groups[key]
+            statistics = groups.setdefault(statistics.model.fingerprint, statistics)
+            bare = bare if stored.origin else statistics
         assert statistics.usage and statistics.stride
         try:
             check_values(stored.place, stored.grids, len(statistics.usage.counts), options.offset)
@@ -121,7 +122,7 @@ def _count_tokens(result: Measurement, models: TokenModels, options: GridOptions
         for number, grid in enumerate(stored.batch):
             name = stored.name if stored.grids.ndim == 2 else f"{stored.name}/{number:06}"
             statistics.add(name, size, grid[None].astype("i8") - options.offset)
-    result.measured = [statistics for key, statistics in groups.items() if key]
+    result.measured = list(groups.values())
     result.failed, result.passed_over = list(failed), dict(passed_over)
 
 

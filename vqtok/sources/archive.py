@@ -10,7 +10,7 @@ from typing import Protocol
 from vqtok.errors import UsageError, VqtokError
 from vqtok.files.npy import read_header
 from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
-from vqtok.sources import fields, names
+from vqtok.sources import fields, metadata, names
 from vqtok.sources.labels import Position
 from vqtok.sources.metadata import TABLE_NAMES, MetadataTable
 from vqtok.sources.sample import (
@@ -125,10 +125,8 @@ class _Members:
                 shares_stem=stem_of(name).casefold() in clashes,
                 problem=problem,
             )
-            if folders := [folder for folder in self.tables if name.startswith(folder)]:
-                nearest = max(folders, key=len)
-                sample = self.tables[nearest].describe(sample, name.removeprefix(nearest))
-            yield sample
+            relative, table = self._nearest_table(name)
+            yield table.describe(sample, relative) if table else sample
         account.passed_over.update(names.kind_of(self.names[member]) for member in self.unused)
         yield from map(failure, self.problems)
 
@@ -181,7 +179,7 @@ class _Members:
         pairs = pair(pictures, texts)
         taken = self.context.account.picture_fields
         for name in pictures:
-            if not fields.is_chosen(name, self.context.selection):
+            if not metadata.is_chosen(*self._nearest_table(name), self.context.selection):
                 continue
             if not names.is_safe_name(name):
                 self._refuse(by_name[name], "its path leaves the archive. Rebuild the archive.")
@@ -218,7 +216,7 @@ class _Members:
     def _open_table(self, member: int, stack: ExitStack) -> None:
         name, place = self.names[member], self._place(member)
         folder = name[: name.rfind("/") + 1]
-        if not self.context.selection.fields:
+        if not self.context.selection.reads_tables:
             self.context.account.passed_over[names.kind_of(name)] += 1
         elif folder in self.tables or self.archive.size(member) > MAX_MEMBER_BYTES:
             self._refuse(member, "is a second metadata table, or is over 1 GiB. Unpack and fix it.")
@@ -229,6 +227,11 @@ class _Members:
                 stack.callback(self.tables[folder].close)
             except NoPictures as error:
                 self.problems.append(str(error))
+
+    def _nearest_table(self, name: str) -> tuple[str, MetadataTable | None]:
+        """With the member's path from that table's folder."""
+        folder = max(filter(name.startswith, self.tables), key=len, default="")
+        return name.removeprefix(folder), self.tables.get(folder)
 
     def _refuse(self, member: int, problem: str) -> None:
         self.unused.discard(member)

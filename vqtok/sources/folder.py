@@ -11,7 +11,7 @@ from vqtok.errors import UsageError, VqtokError, reading
 from vqtok.files.npy import locate_array
 from vqtok.images.read import check_image_array
 from vqtok.images.write import is_named_as_ours, read_stamp
-from vqtok.sources import fields, names
+from vqtok.sources import fields, metadata, names
 from vqtok.sources.array import is_meant_as_pictures
 from vqtok.sources.inputs import Folder, walk
 from vqtok.sources.kinds import CONTAINER_SUFFIXES, prepare, source_of
@@ -168,11 +168,7 @@ class _Files:
         containers = dict(zip_longest(self.containers, self.containers[1:], fillvalue=""))
         kinds = {suffix_of(file) for file in containers}
         used: set[str] = set()
-        # Parquet first, since it may describe the loose files.
-        ordered = sorted(
-            [*self.pictures, *self.containers], key=lambda f: (not f.endswith(".parquet"), f)
-        )
-        for file in ordered:
+        for file in sorted([*self.pictures, *self.containers]):
             path = self._path(file)
             if file in containers:
                 # It keeps its extension as a folder name, so it cannot clash with a real folder.
@@ -196,11 +192,8 @@ class _Files:
 
     def _choose(self, above: _Above) -> None:
         def is_chosen(file: str) -> bool:
-            if above.table and above.table.chooses:
-                return above.table.lists(
-                    (self.folder.prefix + file).removeprefix(above.table_prefix)
-                )
-            return fields.is_chosen(file, self.context.selection)
+            relative = (self.folder.prefix + file).removeprefix(above.table_prefix)
+            return metadata.is_chosen(relative, above.table, self.context.selection)
 
         others = [names.kind_of(file) for file in self.pictures if not is_chosen(file)]
         self.context.account.passed_over.update(others)
@@ -214,7 +207,7 @@ class _Files:
         elif suffix in self._text_suffixes and not (self._is_output and file.startswith("vqtok-")):
             self.texts.append(file)
         elif file.lower() in TABLE_NAMES:
-            if not selection.fields and not selection.image_field:
+            if not selection.reads_tables:
                 return suffix
             if self.table:
                 raise VqtokError(

@@ -15,6 +15,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_ONLY_BESIDE_SPLITS = {"unlabeled", "unlabelled", "unsup", "extra", "holdout"}
 # What pandas and spreadsheets write for a missing value.
 _NO_VALUE = re.compile(r"|nan|NaN|N/A|n/a|<NA>|NULL|null|#N/A|#[A-Z/0]+[!?]")
 _MERE_WRAPPERS = {"images", "image", "imgs", "img", "photos", "pictures", "data", "unknown"}
@@ -63,6 +64,7 @@ class Position(NamedTuple):
 
 def _are_splits(folders: Collection[str]) -> bool:
     """Among bus/ and car/, train/ is a class, and so are bullet train/ and test tube/."""
+    folders = [folder for folder in folders if folder.lower() not in _ONLY_BESIDE_SPLITS]
     exact, loose = ({named(folder) for folder in folders} for named in (split_named, split_in))
     is_plain = None not in exact or len(exact) > 2
     return bool(folders) and (is_plain or (None not in loose and len(loose) > 1))

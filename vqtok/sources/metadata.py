@@ -11,9 +11,9 @@ from itertools import islice, product
 from typing import IO, Any
 
 from vqtok.errors import VqtokError, cause_of, reading
-from vqtok.sources import parquet
+from vqtok.sources import fields, parquet
 from vqtok.sources.columns import Columns, named_like
-from vqtok.sources.sample import Context, NoPictures, Sample, suffix_of
+from vqtok.sources.sample import Context, NoPictures, Sample, Selection, suffix_of
 
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _FILE_COLUMNS = (r"(\w*_)?file_names?", r"filename|(image|img|file)(_?(path|name))?|path")
@@ -108,6 +108,13 @@ class MetadataTable:
             for file in files:
                 self._count += 1
                 yield _key(str(file).strip()), json.dumps(cells, default=str)
+
+
+def is_chosen(relative: str, table: MetadataTable | None, selection: Selection) -> bool:
+    """By the column of its table that --image-field names, or else by its own name."""
+    return (
+        table.lists(relative) if table and table.chooses else fields.is_chosen(relative, selection)
+    )
 
 
 def _key(name: str) -> bytes:

@@ -10,7 +10,7 @@ from typing import IO, Any
 from vqtok.errors import VqtokError, cause_of, reading, require_extra
 from vqtok.sources.columns import Columns, one_of
 from vqtok.sources.labels import Label
-from vqtok.sources.sample import Content, Context, NoPictures, Sample, Span, stem_of
+from vqtok.sources.sample import Content, Context, NoPictures, Sample, Selection, Span, stem_of
 
 _BATCH_BYTES = 8 << 20
 _MOST_BATCH_ROWS = 256
@@ -33,8 +33,7 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
                 f"{path}: has no column of pictures, only {', '.join(table.schema_arrow.names)}. "
                 "Download them first, for example with img2dataset."
             )
-        likely = [name for name in candidates if candidates[name]] or list(candidates)
-        picture = one_of(path, "image", likely, selection.image_field, candidates)
+        picture = _chosen(path, candidates, selection)
         assert picture
         texts = text_columns(table) if selection.fields else []
         columns, classes = Columns(None, None), {}
@@ -47,7 +46,7 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
             context.account.passed_over["binary column"] += unread
         stems: set[int] = set()
         for number, cells in enumerate(rows(table, [picture, *texts])):
-            content, name = _picture_in(cells.pop(picture), path, context)
+            content, name = _picture_in(cells.pop(picture), path)
             if content is None:
                 context.account.passed_over["row without a picture"] += 1
                 continue
@@ -65,6 +64,27 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
                 shares_stem="." in stem_of(name),
                 problem=undeclared(row.label, names, f"{path}[{number}]"),
             )
+
+
+def files_named_in(path: str, selection: Selection) -> Iterator[str]:
+    """The pictures that it holds only by their paths. Whatever is wrong, `samples` will say."""
+    with suppress(VqtokError, OSError), open(path, "rb") as file, opened(file, path) as table:
+        picture = _chosen(path, _picture_columns(table), selection)
+        if not (picture and _may_lack_bytes(table, picture)):
+            return
+        for cells in rows(table, [picture]):
+            if isinstance(content := _picture_in(cells[picture], path)[0], Span):
+                yield content.path
+
+
+def _may_lack_bytes(table: Any, column: str) -> bool:
+    """By the footer, so that a table which holds its pictures is not read twice."""
+    leaves = [table.schema.column(number).path for number in range(len(table.schema))]
+    if f"{column}.path" not in leaves:
+        return False
+    leaf, groups = leaves.index(f"{column}.bytes"), range(table.num_row_groups)
+    chunks = [table.metadata.row_group(group).column(leaf) for group in groups]
+    return any(not chunk.statistics or chunk.statistics.null_count != 0 for chunk in chunks)
 
 
 @contextmanager
@@ -143,22 +163,25 @@ def _picture_columns(table: Any) -> dict[str, bool]:
     return found
 
 
+def _chosen(path: str, candidates: dict[str, bool], selection: Selection) -> str | None:
+    likely = [name for name in candidates if candidates[name]] or list(candidates)
+    return one_of(path, "image", likely, selection.image_field, candidates)
+
+
 def _holds_bytes(kind: Any) -> bool:
     if kind.num_fields:
         return any(_holds_bytes(kind.field(index).type) for index in range(kind.num_fields))
     return "binary" in str(kind)
 
 
-def _picture_in(cell: Any, table: str, context: Context) -> tuple[Content | None, str]:
+def _picture_in(cell: Any, table: str) -> tuple[Content | None, str]:
     """A cell's picture and file name. A path is relative to the table."""
     if not isinstance(cell, dict):
         return cell or None, ""
     path = str(cell.get("path") or "")
     if cell["bytes"] or not path:
         return cell["bytes"] or None, path
-    file = os.path.abspath(os.path.join(os.path.dirname(table), path.replace("\0", "")))
-    context.claimed.add(hash(file))
-    return Span(file), path
+    return Span(os.path.abspath(os.path.join(os.path.dirname(table), path.replace("\0", "")))), path
 
 
 def _distinct(path: str, number: int, stems: set[int]) -> str:

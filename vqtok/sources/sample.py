@@ -71,6 +71,11 @@ class Selection:
     store_json: bool = False
     fields: bool = True  # False takes the pictures alone
 
+    @property
+    def reads_tables(self) -> bool:
+        """A metadata table may say which pictures to take, too."""
+        return self.fields or bool(self.image_field)
+
 
 @dataclass
 class Account:
@@ -105,7 +110,7 @@ class Context(NamedTuple):
 
     selection: Selection
     account: Account
-    claimed: set[int]  # hashes of the paths of loose files that a table has yielded
+    claimed: set[int]  # hashes of the paths of loose files that a parquet file yields
     listings: Listings
     prefix: str = ""  # of the names: empty, or ending in /
     position: Position = Position()

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from vqtok.errors import VqtokError
-from vqtok.sources import fields, folder
+from vqtok.sources import fields, folder, parquet
 from vqtok.sources.inputs import input_names, walk
 from vqtok.sources.kinds import CONTAINER_SUFFIXES, INPUT_KINDS, is_container
 from vqtok.sources.labels import Position
@@ -52,9 +53,8 @@ class Scan:
         self.account = Account()
         self._seen = self._contained = self._contained_bytes = 0
         self._ended = False
-        for sample in self._samples(
-            Context(self.selection, self.account, set(), Listings(self.pool))
-        ):
+        context = Context(self.selection, self.account, self._claimed, Listings(self.pool))
+        for sample in self._samples(context):
             self._seen += 1
             if size := _size_in_container(sample):
                 self._contained += 1
@@ -71,17 +71,26 @@ class Scan:
         """How many samples there are. Until the end, containers are judged by their size."""
         if self._ended:
             return self._seen
-        loose, container_bytes = self._survey
+        loose, container_bytes, _ = self._survey
         contained = self._contained * container_bytes // max(1, self._contained_bytes)
         return max(self._seen, loose + contained)
 
     def is_large(self) -> bool:
-        loose, container_bytes = self._survey
+        loose, container_bytes, _ = self._survey
         return loose >= _MANY_FILES or container_bytes >= _MANY_BYTES
 
     @cached_property
-    def _survey(self) -> tuple[int, int]:
+    def _survey(self) -> "_Survey":
         return _survey(self.paths)
+
+    @cached_property
+    def _claimed(self) -> set[int]:
+        """Known at the start, since the walk may come to a picture before its table."""
+        return {
+            hash(file)
+            for table in self._survey.tables
+            for file in parquet.files_named_in(table, self.selection)
+        }
 
     def nothing_found(self, passed_over: Iterable[str]) -> VqtokError:
         kinds = ", ".join(list(passed_over)[:6])
@@ -195,16 +204,25 @@ def _size_in_container(sample: Sample) -> int:
     return len(content) if isinstance(content, bytes) else content.nbytes
 
 
-def _survey(paths: Sequence[Path]) -> tuple[int, int]:
-    """The number of loose pictures, and the bytes in containers."""
-    loose = container_bytes = 0
+class _Survey(NamedTuple):
+    loose: int  # pictures
+    container_bytes: int
+    tables: list[str]  # parquet files that could name some of the loose files
+
+
+def _survey(paths: Sequence[Path]) -> _Survey:
+    loose = unmarked = container_bytes = 0
+    tables = []
     for path in paths:
         listed = ((f.path, f.files) for f in walk(path)) if path.is_dir() else [("", [str(path)])]
         for parent, files in listed:
             for file in files:
-                if suffix_of(file) in PICTURE_SUFFIXES:
+                if (suffix := suffix_of(file)) in PICTURE_SUFFIXES:
                     loose += 1
                 elif file.lower().endswith((*CONTAINER_SUFFIXES, ".npy")):
                     with suppress(OSError):
                         container_bytes += os.path.getsize(os.path.join(parent, file))
-    return loose, container_bytes
+                    if suffix == ".parquet" and file.lower() not in TABLE_NAMES:
+                        tables.append(os.path.join(parent, file))
+                unmarked += not suffix  # it may be a picture
+    return _Survey(loose, container_bytes, tables if loose or unmarked else [])
