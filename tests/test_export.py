@@ -47,11 +47,18 @@ def test_datasets_reads_an_exported_pack_with_its_class_names(cli, tmp_path):
     assert ".parquet" in cli.refuses("export", "k", "-o", "t.csv", status=2)
 
 
-@pytest.mark.parametrize("model", ["f8", "fsq"])
-def test_onnx_gives_torchs_results_on_sizes_that_the_export_never_saw(cli, crops, model):
+@pytest.mark.parametrize("model", ["f8", "fsq", "twin"])
+def test_onnx_gives_torchs_results_on_sizes_that_the_export_never_saw(
+    cli, crops, model, tiny_run, small_backbone
+):
     if model == "fsq":
         recipe = tiny_recipe(levels=(2, 4, 5), codebook_size=None, latent_dim=None)
         vqtok.train(crops, "fsq", recipe)
+    if model == "twin":
+        recipe = tiny_recipe(
+            objective="realism", decoder_only=True, crop_size=32, steps=8, warmup_steps=1
+        )
+        vqtok.train(crops, "twin", recipe, start_from=tiny_run)
     assert cli("export", model, "-o", "onnx/", "-q") == (0, "", "")
     assert files_in("onnx") == ["decoder.onnx", "encoder.onnx"]
     assert b"site-packages" not in Path("onnx/encoder.onnx").read_bytes()

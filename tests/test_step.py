@@ -113,14 +113,30 @@ def test_the_realism_stage_gives_a_model_a_dial_and_can_keep_its_tokens(
     base, sharp = vqtok.load(tiny_run), vqtok.load("run")
     assert (sharp.fingerprint, sharp.realism) == (base.fingerprint, 0.5)
     assert result["before"]["lpips_sharp"] > 0 and result["validation"]["lpips_sharp"] > 0
-    assert sharp.info.config.decoder_blocks == (3,)
-    assert sharp.network.decoder.layers[1].mix.weight.equal(
-        base.network.decoder.layers[1].mix.weight
-    )
     assert cli.json("train", crops, "--resume", "--steps", 13)["steps"] == 13
     tokens = base.encode(photo())
-    assert not np.array_equal(sharp.decode(tokens, realism=0), sharp.decode(tokens, realism=1))
+    faithful, half, full = (
+        np.array(vqtok.load("run").decode(tokens, realism=r), int) for r in (0, 0.5, 1)
+    )
+    assert np.array_equal(faithful, base.decode(tokens))
+    assert np.abs(half - (faithful + full) / 2).mean() < np.abs(full - faithful).mean() / 4
     assert read_log(Path("run/metrics.jsonl"))[-1]["adversarial_loss"] > 0
+
+
+@pytest.mark.parametrize("more", [{}, REALISM, REALISM | {"decoder_only": True}])
+def test_a_twin_survives_fine_tuning_and_deepening(crops, tiny_run, small_backbone, more):
+    vqtok.train(
+        crops, "sharp", tiny_recipe(**REALISM, steps=8, decoder_only=True), start_from=tiny_run
+    )
+    still = tiny_recipe(**more, steps=1, learning_rate=1e-30, decoder_blocks=(2,))
+    vqtok.train(crops, "deeper", still, start_from="sharp")
+    before, after = vqtok.load("sharp"), vqtok.load("deeper")
+    grid = before.encode(photo()).grid
+    for realism in (0, 0.3, 1):
+        one, other = (np.array(t.decode(grid, realism=realism), int) for t in (before, after))
+        assert np.abs(one - other).max() <= 1
+    with pytest.raises(vqtok.UsageError, match="has_twin"):
+        vqtok.train(crops, "lost", tiny_recipe(has_twin=False), start_from="sharp")
 
 
 def test_killed_and_resumed_with_discriminators_is_bit_for_bit(crops, small_backbone):

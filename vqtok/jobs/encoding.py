@@ -79,7 +79,7 @@ class QualitySample:
         self._metrics, self._count = metrics, 0
         encoder, decoder = (
             sum(parameter.numel() for parameter in part.parameters())
-            for part in (tokenizer.network.encoder, tokenizer.network.decoder)
+            for part in (tokenizer.network.encoder, tokenizer.network.decoder.layers)
         )
         self._price = _THRIFT * max(1.0, decoder / encoder)
         self._free = _LONE_PIXELS if is_lone else _FIRST_PIXELS

@@ -29,7 +29,7 @@ class Autoencoder(nn.Module):
         stride, dim = config.stride, config.latent_dim
         self.encoder = Encoder(stride, [Stage(*s) for s in config.stages("encoder")], dim)
         stages = [Stage(*s) for s in config.stages("decoder")]
-        self.decoder = Decoder(stride, stages, dim, config.has_dial)
+        self.decoder = Decoder(stride, stages, dim, config.has_dial, config.has_twin)
         self.quantizer = quantizer or fixed_quantizer(config)
         if generator:
             initialise(self, generator)

@@ -46,6 +46,7 @@ class ModelConfig(BaseModel):
     encoder_kinds: Kinds | None = None  # None is plain throughout
     decoder_kinds: Kinds | None = None
     has_dial: StrictBool = False
+    has_twin: StrictBool = False  # the dial blends two sets of the decoder's weights
 
     def stages(self, side: Side) -> list[tuple[int, int, str]]:
         """Each stage's width, number of blocks and kind of block."""
@@ -60,7 +61,7 @@ class ModelConfig(BaseModel):
     def least_parameters(self) -> int:
         """The codebook, blocks and resampling layers: nearly all, and known without building."""
         count = 0 if self.levels else self.codebook_size * self.latent_dim
-        for stages in map(self.stages, get_args(Side)):
+        for stages in [self.stages("encoder"), *[self.stages("decoder")] * (1 + self.has_twin)]:
             count += sum(_BLOCK_WEIGHTS[kind] * width**2 * n for width, n, kind in stages)
             count += sum(16 * fine[0] * coarse[0] for fine, coarse in pairwise(stages))
         return count
@@ -78,6 +79,8 @@ class ModelConfig(BaseModel):
             (self.codebook_size, self.latent_dim) != (math.prod(self.levels), len(self.levels))
         ):
             raise ValueError("FSQ's levels decide codebook_size and latent_dim, so leave those out")
+        if self.has_twin and not self.has_dial:
+            raise ValueError("has_twin needs has_dial")
         if self.lookup == "cosine" and self.latent_dim == 1:
             raise ValueError("cosine lookup needs a latent_dim of at least 2")
         return self

@@ -32,11 +32,12 @@ class _Encoder(nn.Module):
 class _Decoder(nn.Module):
     def __init__(self, network: Autoencoder, realism: float) -> None:
         super().__init__()
-        self.network, self.realism = network, realism
+        self.decoder, self.quantizer = network.decoder.at(realism), network.quantizer
+        self.realism = realism
 
     def forward(self, tokens: Tensor) -> Tensor:
         """(N, h, w) int64 -> (N, 3, H, W) uint8."""
-        decoded = self.network.decoder(self.network.quantizer.codes_of(tokens), self.realism)
+        decoded = self.decoder(self.quantizer.codes_of(tokens), self.realism)
         return to_levels(decoded).permute(0, 3, 1, 2)
 
 

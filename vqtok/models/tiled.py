@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
+from vqtok.nn.networks import Decoder
 from vqtok.nn.padding import pad_pixels
 from vqtok.nn.pieces import decode_tile, encode_tile
 from vqtok.nn.precision import full_precision
@@ -69,12 +70,13 @@ def decode(
     stride, (width, height) = network.config.stride, size
     count, rows, columns = grids.shape
     pixels = torch.empty(count, height, width, 3, dtype=torch.uint8, device=grids.device)
-    side = max(1, limits.tile_size // stride)
+    side, decoder = max(1, limits.tile_size // stride), network.decoder.at(realism)
     with full_precision(limits.device):
         for batch in limits.batches(count, rows * stride, columns * stride):
-            for down, across in tiles(rows, columns, side, network.decoder.halo):
+            for down, across in tiles(rows, columns, side, decoder.halo):
                 indices = grids[batch, down.read, across.read].to(limits.device)
-                tile = _decode_tile(network, indices, realism, (down.keep, across.keep), half)
+                codes = network.quantizer.codes_of(indices)
+                tile = _decode_tile(decoder, codes, realism, (down.keep, across.keep), half)
                 target = pixels[batch, down.scaled(stride).write, across.scaled(stride).write]
                 target.copy_(to_levels(tile)[:, : target.shape[1], : target.shape[2]])
     return pixels
@@ -90,9 +92,11 @@ def decodes_well_in_half(network: Autoencoder, device: torch.device) -> bool:
     grids[2:] = grids[2:, :1, :1].clone()
     keep = (slice(0, _PROBE_SIDE),) * 2
     with full_precision(device):
+        codes = network.quantizer.codes_of(grids.to(device))
         for realism in (0.0, 1.0):
+            decoder = network.decoder.at(realism)
             exact, half = (
-                _decode_tile(network, grids.to(device), realism, keep, in_half).float().clamp(-1, 1)
+                _decode_tile(decoder, codes, realism, keep, in_half).float().clamp(-1, 1)
                 for in_half in (False, True)
             )
             if not 127.5 * (exact - half).abs().max() <= _MOST_HALF_ERROR:
@@ -112,8 +116,7 @@ def _padded(pixels: Tensor, network: Autoencoder) -> Tensor:
 
 
 def _decode_tile(
-    network: Autoencoder, indices: Tensor, realism: float, keep: tuple[slice, slice], half: bool
+    decoder: Decoder, codes: Tensor, realism: float, keep: tuple[slice, slice], half: bool
 ) -> Tensor:
-    codes = network.quantizer.codes_of(indices)
-    with torch.autocast(indices.device.type, torch.float16) if half else nullcontext():
-        return decode_tile(network.decoder, codes, realism, keep)
+    with torch.autocast(codes.device.type, torch.float16) if half else nullcontext():
+        return decode_tile(decoder, codes, realism, keep)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
@@ -54,15 +55,18 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """(N, h, w, d) codes -> (N, 3, h × stride, w × stride) pixels in about −1..1.
 
-    `halo` is how many tokens around a token can change its pixels.
+    `halo` is how many tokens around a token can change its pixels. The dial is in its blocks, or
+    else in a `twin`: the weights for realism 1, which are blended with its own.
     """
 
-    def __init__(self, stride: int, stages: Sequence[Stage], dim: int, has_dial: bool) -> None:
+    def __init__(
+        self, stride: int, stages: Sequence[Stage], dim: int, has_dial: bool, has_twin: bool = False
+    ) -> None:
         super().__init__()
         layers: list[nn.Module] = [PaddedConv(dim, stages[-1].width, 3)]
         spacing = reach = stride
         for number, stage in reversed(list(enumerate(stages))):
-            layers += stage.build(has_dial)
+            layers += stage.build(has_dial and not has_twin)
             reach += (stage.blocks + 1) * spacing
             if number:
                 layers += [Upsample(stage.width, stages[number - 1].width)]
@@ -70,6 +74,18 @@ class Decoder(nn.Module):
         layers += [PaddedConv(stages[0].width, 3 * spacing**2, 3), DepthToSpace(spacing)]
         self.layers = nn.Sequential(*layers)
         self.halo = math.ceil(reach / stride)
+        self.twin = Decoder(stride, stages, dim, False) if has_twin else None
+
+    def at(self, realism: float) -> "Decoder":
+        """The decoder to run at this realism. Only 0 and 1 pass gradients to a twin's weights."""
+        if self.twin is None or realism == 0:
+            return self
+        if realism == 1:
+            return self.twin
+        blend = deepcopy(self.twin).requires_grad_(False)
+        for sharp, faithful in zip(blend.parameters(), self.layers.parameters(), strict=True):
+            sharp.lerp_(faithful.detach(), 1 - realism)
+        return blend
 
     def copy_from(self, source: "Decoder") -> None:
         """Take the weights of a decoder with no more blocks. Extra blocks stay the identity."""
@@ -77,9 +93,12 @@ class Decoder(nn.Module):
         for layer in self.layers:
             if type(layer) is type(remaining[0]):
                 layer.load_state_dict(remaining.pop(0).state_dict(), strict=False)
+        if self.twin:
+            self.twin.layers.load_state_dict(self.layers.state_dict())  # extra blocks start alike
+            self.twin.copy_from(source.twin or source)
 
     def forward(self, codes: Tensor, realism: float = 0.0) -> Tensor:
         features = codes.permute(0, 3, 1, 2)
-        for layer in self.layers:
+        for layer in self.at(realism).layers:
             features = layer(features, realism) if isinstance(layer, Block) else layer(features)
         return features

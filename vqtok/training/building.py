@@ -1,7 +1,6 @@
 """From a recipe to the parts of a run."""
 
 from importlib.util import find_spec
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,8 +9,6 @@ from torch import Tensor
 from vqtok import nn as parts
 from vqtok.distributed import Team
 from vqtok.models.autoencoder import Autoencoder, fixed_quantizer
-from vqtok.nn.blocks import Block
-from vqtok.nn.networks import Decoder
 from vqtok.stats.lpips import Lpips
 from vqtok.training.objective import Distortion, KeptDial, Realism
 from vqtok.training.optimizer import Soap
@@ -20,7 +17,6 @@ from vqtok.training.recipe import Recipe
 _ESTIMATORS = {"rotation": parts.Rotation, "unscaled-rotation": parts.UnscaledRotation}
 # The dial starts at zero, and has few values to move with.
 _DIAL_RATE = 4.0
-_DIAL_BLOCK_GAIN = 10.0
 # Compiling takes a minute or two, which a shorter run would not earn back.
 _COMPILED_MINUTES, _COMPILED_STEPS = 3, 10_000
 
@@ -33,21 +29,9 @@ def network(
     if base:
         built.continue_from(base)
     built.encoder.requires_grad_(not recipe.decoder_only)
-    if recipe.dial_blocks:
-        _train_only_dial_blocks(built.decoder, recipe.dial_blocks)
+    if built.decoder.twin and recipe.decoder_only and recipe.objective == "realism":
+        built.decoder.layers.requires_grad_(False)
     return built
-
-
-def _train_only_dial_blocks(decoder: Decoder, count: int) -> None:
-    """The last blocks of each stage are new. A large gain makes them act mostly at realism 1.
-
-    LPIPS's gradient is so noisy that, in a short run, shared weights learn no difference between
-    the ends of the dial, and merely get worse at both.
-    """
-    decoder.requires_grad_(False)
-    for is_block, layers in groupby(decoder.layers, lambda layer: isinstance(layer, Block)):
-        for block in list(layers)[-count:] if is_block else ():
-            block.requires_grad_(True).get_parameter("gain").data.fill_(_DIAL_BLOCK_GAIN)
 
 
 def quantizer(recipe: Recipe, generator: torch.Generator) -> parts.Quantizer:

@@ -40,14 +40,14 @@ _REALISM_DEFAULTS = {
     "colour_weight": 2.0,
     "ms_ssim_weight": 0.02,
 }
-_DIAL_BLOCK_DEFAULTS = {
+_TWIN_DEFAULTS = {
     "learning_rate": 1e-3,
     "momentum": 0.9,
     "average": 0.99,
-    "sharp_share": 0.9,
-    "faithful_weight": 1.0,
+    "sharp_share": 1.0,
     "adversarial_shares": (0.1, 0.1, 0.1),
 }
+_DIAL_KEYS = {"has_dial", "has_twin"}
 _OTHER_QUANTIZERS: dict[str, Settings] = {
     "fsq": {},
     "lfq": {"gamma": 0.002, "entropy_weight": 0.002},
@@ -60,7 +60,7 @@ def filled(values: Settings, given: Collection[str], base: ModelConfig | None) -
     if base:
         _check_shape_continues(values, base)
         _refuse(values, ["start"], "when --from supplies the codebook")
-        values = base.model_dump(exclude_none=True, exclude={"has_dial"}) | values
+        values = base.model_dump(exclude_none=True, exclude=_DIAL_KEYS) | values
     elif values["decoder_only"]:
         raise UsageError("--decoder-only needs a trained encoder. Add --from MODEL.")
     _fill_shape(values)
@@ -106,24 +106,24 @@ def _fill_objective(values: Settings, given: Collection[str], base: ModelConfig 
     has_dial = is_realism or bool(base and base.has_dial)
     if values.setdefault("has_dial", has_dial) != has_dial:
         raise UsageError("has_dial follows from the objective and --from. Leave it out.")
+    # In a short run, shared weights learn no difference between the dial's ends from a gradient
+    # as noisy as LPIPS's. So a frozen encoder's first dial gets weights of its own.
+    is_new = is_realism and base is not None and not base.has_dial
+    has_twin = values["decoder_only"] if is_new else bool(base and base.has_twin)
+    if values.setdefault("has_twin", has_twin) != has_twin and not is_new:
+        raise UsageError(
+            "has_twin is a choice only when a --from model gets its dial. Leave it out."
+        )
     if is_realism:
         defaults: Settings = _REALISM_ONLY | _REALISM_DEFAULTS | {"sharp_share": 0.7}
         defaults["perceptual_weight"] = _PERCEPTUAL_WEIGHTS[values["stride"]]
-        is_sharpening = values["decoder_only"] and bool(base and not base.has_dial)
-        if added := values.setdefault("dial_blocks", 2 * is_sharpening):
-            if not values["decoder_only"]:
-                raise UsageError("dial_blocks are trained alone. Add --decoder-only.")
-            values["decoder_blocks"] = tuple(n + added for n in values["decoder_blocks"])
-            defaults |= _DIAL_BLOCK_DEFAULTS
+        if values["has_twin"] and values["decoder_only"]:
+            defaults |= _TWIN_DEFAULTS
         values.update({k: v for k, v in defaults.items() if k not in given})
         if values.get("crop_size", 32) < 32:
             raise UsageError("The realism objective needs a crop_size of at least 32.")
         return
-    _refuse(
-        values,
-        [*_REALISM_ONLY, "perceptual_weight", "dial_blocks"],
-        'without objective = "realism"',
-    )
+    _refuse(values, [*_REALISM_ONLY, "perceptual_weight"], 'without objective = "realism"')
     if has_dial:
         values.setdefault("sharp_share", 0.25)
     else:
@@ -158,7 +158,7 @@ def _fill_quantizer(values: Settings, *, fine_tuning: bool) -> None:
 
 def _check_shape_continues(values: Settings, base: ModelConfig) -> None:
     kinds = {f"{s}_kinds": tuple(k for *_, k in base.stages(s)) for s in ("encoder", "decoder")}
-    for key, old in (base.model_dump(exclude={"has_dial"}) | kinds).items():
+    for key, old in (base.model_dump(exclude=_DIAL_KEYS) | kinds).items():
         new = values.get(key, old)
         if key == "quantizer":
             new = STORED_QUANTIZERS[new]

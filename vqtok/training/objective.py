@@ -49,7 +49,8 @@ class Distortion(nn.Module):
 
     def sharp_crops(self, count: int) -> int:
         """How many of a batch's crops, from its start, are decoded at realism 1."""
-        return max(1, min(count - 1, round(count * (self.recipe.sharp_share or 0.0))))
+        share = self.recipe.sharp_share or 0.0
+        return count if share == 1 else max(1, min(count - 1, round(count * share)))
 
 
 class KeptDial(Distortion):

@@ -44,6 +44,7 @@ class Recipe(BaseModel):
     encoder_kinds: Kinds | None = None
     decoder_kinds: Kinds | None = None
     has_dial: StrictBool | None = None
+    has_twin: StrictBool | None = None
     realism: Fraction | None = None
 
     quantizer: Literal["vq", "fsq", "lfq", "simvq"] | None = None
@@ -60,8 +61,7 @@ class Recipe(BaseModel):
 
     decoder_only: StrictBool = False
     objective: Literal["distortion", "realism"] = "distortion"
-    dial_blocks: Annotated[StrictInt, Field(ge=0, le=8)] | None = None
-    sharp_share: Share | None = None
+    sharp_share: Fraction | None = None
     perceptual_weight: Amount | None = None
     faithful_weight: Amount | None = None
     adversarial_shares: tuple[Weight, Weight, Weight] | None = None
