@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader
 
 import vqtok
 from vqtok.devices import usable_cores
-from vqtok.jobs.lanes import lanes_on
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import StoredModel
+from vqtok.nn.lanes import lanes_on
 
 SOURCES = {
     "Folder": "",

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import vqtok
 from vqtok.files.trays import Trays, serve
 from vqtok.jobs.batching import in_batches
+from vqtok.nn.lanes import lanes_on, open_lanes
 from vqtok.workers import Workers
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -73,6 +74,24 @@ def test_lanes_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
     assert [result for _, result in found] == [whole, share, share, whole]
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == before
+
+
+@pytest.mark.parametrize(("threads", "lanes"), [(1, 1), (6, 6), (12, 6), (64, 8)])
+def test_there_are_at_most_eight_lanes_and_none_within_one(monkeypatch, threads, lanes):
+    cpu = torch.device("cpu")
+    with open_lanes(2) as pool:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        assert (lanes_on(cpu), pool.submit(lanes_on, cpu).result()) == (lanes, 1)
+
+
+def test_tiles_in_lanes_give_the_same_tokens_whatever_the_hosts_modes(monkeypatch):
+    tokenizer, pixels = vqtok.load("f8", "cpu"), photo(200, 150)[None]
+    tokenizer.tile_size = 64
+    monkeypatch.setattr("vqtok.models.tiled.lanes_on", lambda device: 1)
+    expected = tokenizer.encode_pixels(pixels)
+    monkeypatch.setattr("vqtok.models.tiled.lanes_on", lambda device: 3)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert np.array_equal(tokenizer.encode_pixels(pixels), expected)
 
 
 def test_a_lanes_error_reaches_the_job_and_ends_the_lanes():

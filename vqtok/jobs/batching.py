@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from vqtok.jobs.lanes import open_lanes
+from vqtok.nn.lanes import open_lanes
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -17,12 +17,12 @@ from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
 from vqtok.jobs.batching import concatenated, in_batches
 from vqtok.jobs.decode_plan import Action, Plan, Task
-from vqtok.jobs.lanes import lanes_on
 from vqtok.jobs.pipeline import Progress
 from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
+from vqtok.nn.lanes import lanes_on
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.stored import GridOptions

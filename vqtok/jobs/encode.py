@@ -14,11 +14,11 @@ from vqtok.files.lock import owning
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.jobs.encode_output import open_output, tokenizer_for
 from vqtok.jobs.encoding import BatchEncoder, QualitySample
-from vqtok.jobs.lanes import lanes_on
 from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
+from vqtok.nn.lanes import lanes_on
 from vqtok.sources.fields import caption_in
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.labels import Label, number_classes

@@ -16,11 +16,11 @@ from vqtok.files.atomic import fitted, remove
 from vqtok.files.lock import owning, settled
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
 from vqtok.jobs.batching import concatenated
-from vqtok.jobs.lanes import lanes_on
 from vqtok.jobs.pipeline import Pipeline, Read
 from vqtok.jobs.saving import Saver
 from vqtok.models.catalog import name_of
 from vqtok.models.tiled import pass_pixels
+from vqtok.nn.lanes import lanes_on
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.sample import Sample, is_hidden
 from vqtok.stats import quality

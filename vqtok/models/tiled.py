@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
+from vqtok.nn.lanes import lanes_on, open_lanes
 from vqtok.nn.networks import Decoder
 from vqtok.nn.padding import pad_pixels
 from vqtok.nn.pieces import decode_tile, encode_tile
 from vqtok.nn.precision import full_precision
-from vqtok.nn.tiling import tiles
+from vqtok.nn.tiling import Span, tiles
 
 # In levels. It leaves room for pictures that round worse than the probe's.
 _MOST_HALF_ERROR = 0.75
@@ -46,13 +48,24 @@ def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
     rows, columns = -(-height // stride), -(-width // stride)
     grids = torch.empty(count, rows, columns, dtype=torch.int64, device=pixels.device)
     side = max(1, limits.tile_size // stride)
-    with full_precision(limits.device):
-        for batch in limits.batches(count, rows * stride, columns * stride):
-            for down, across in tiles(rows, columns, side, network.encoder.halo):
-                area = down.scaled(stride).read, across.scaled(stride).read
-                tile = _padded(pixels[batch, *area].to(limits.device), network)
-                latents = encode_tile(network.encoder, tile, (down.keep, across.keep))
-                grids[batch, down.write, across.write] = network.quantizer.indices_of(latents)
+    batches = limits.batches(count, rows * stride, columns * stride)
+    parts = list(product(batches, tiles(rows, columns, side, network.encoder.halo)))
+
+    @torch.no_grad()  # for a lane's thread
+    def indices_of(part: tuple[slice, tuple[Span, Span]]) -> Tensor:
+        batch, (down, across) = part
+        area = down.scaled(stride).read, across.scaled(stride).read
+        with full_precision(limits.device):
+            tile = _padded(pixels[batch, *area].to(limits.device), network)
+            latents = encode_tile(network.encoder, tile, (down.keep, across.keep))
+            return network.quantizer.indices_of(latents)
+
+    # With fewer than two parts each, some lanes would stand idle for much of the time.
+    lanes = min(lanes_on(limits.device), len(parts) // 2)
+    with open_lanes(lanes) if lanes > 1 else nullcontext() as pool:
+        found = (pool.map if pool else map)(indices_of, parts)
+        for (batch, (down, across)), indices in zip(parts, found, strict=True):
+            grids[batch, down.write, across.write] = indices
     return grids
 
 

@@ -1,4 +1,4 @@
-"""Running several batches side by side on a CPU, each on its own share of torch's threads.
+"""Running several batches or tiles side by side on a CPU, each on its own share of torch's threads.
 
 Threads that share one batch meet after every operation. There they wait for whichever of them a
 reading worker has pushed aside, and all but one sit out the search.
@@ -12,18 +12,19 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from vqtok.nn.lookup import is_exporting
+
 _MOST_LANES = 8  # each holds a pass's features, and needs Python's lock now and then
+_NAME = "vqtok-lane"  # a lane opens none of its own
+_opening = threading.Lock()
 
 
 def lanes_on(device: torch.device) -> int:
-    """Only OpenMP lets each thread have a thread count of its own."""
-    if device.type != "cpu" or not torch.backends.openmp.is_available():
+    """Only OpenMP lets each thread have a thread count of its own. A trace sees one thread."""
+    if device.type != "cpu" or is_exporting() or not torch.backends.openmp.is_available():
         return 1
-    threads = torch.get_num_threads()
+    threads = 1 if threading.current_thread().name.startswith(_NAME) else torch.get_num_threads()
     return threads // -(-threads // _MOST_LANES)
-
-
-_opening = threading.Lock()
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def open_lanes(count: int) -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(threads)
         everyone.wait()
 
-    pool = ThreadPoolExecutor(count)
+    pool = ThreadPoolExecutor(count, _NAME)
     try:
         with _opening:
             threads = torch.get_num_threads()
