@@ -49,7 +49,7 @@ def by_realism(test, models):
     for label, model, realisms in models:
         for realism in realisms:
             found = figures(test, model, realism=realism, lpips=True)
-            rows.append([label, realism, f"{found['psnr']:.2f}", f"{found['lpips']:.3f}"])
+            rows.append([label, realism, f"{found['psnr']:.2f}", f"{found['lpips']:.4f}"])
     return table(["Model", "Realism", "PSNR (dB)", "LPIPS"], rows)
 
 
@@ -64,13 +64,10 @@ def tuning(train, test, runs):
 def realism(train, test, runs):
     if not (runs / "soft" / "model.safetensors").exists():
         vqtok.train(train, runs / "soft", vqtok.Recipe(stride=16, steps=2300), force=True)
-    recipe = vqtok.Recipe(steps=4000, objective="realism", decoder_only=True)
+    recipe = vqtok.Recipe(steps=6000, objective="realism", decoder_only=True)
     result = vqtok.train(train, runs / "sharp", recipe, start_from=runs / "soft", force=True)
-    models = [
-        ("distortion only", runs / "soft", (0,)),
-        (f"after {result.steps} steps", runs / "sharp", (0, 1)),
-    ]
-    return by_realism(test, models)
+    label = f"after {result.steps} steps in {result.seconds / 60:.0f} min"
+    return by_realism(test, [(label, runs / "sharp", (0, 0.5, 1))])
 
 
 def rate(train, test, runs):

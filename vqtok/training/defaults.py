@@ -45,7 +45,7 @@ _TWIN_DEFAULTS = {
     "momentum": 0.9,
     "average": 0.99,
     "sharp_share": 1.0,
-    "adversarial_shares": (0.1, 0.1, 0.1),
+    "adversarial_shares": (0.03, 0.03, 0.03),
 }
 _DIAL_KEYS = {"has_dial", "has_twin"}
 _OTHER_QUANTIZERS: dict[str, Settings] = {
