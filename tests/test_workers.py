@@ -64,14 +64,14 @@ def test_lanes_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
     both, before = threading.Barrier(2, timeout=30), torch.get_num_threads()
 
     def work(batch):
-        if batch[0] in (1, 2):
+        if batch[0] in (4, 5):
             both.wait()
         return [(threading.current_thread() is threading.main_thread(), torch.get_num_threads())]
 
-    sizes = [1, 1, 1, 3]  # the last is too large for a lane
-    found = in_batches(range(4), lambda n: (n, sizes[n]), lambda b: lambda: work(b), 1, 2)
+    sizes = [*[1] * 6, 3]  # the last is too large for a lane
+    found = in_batches(range(7), lambda n: (n, sizes[n]), lambda b: lambda: work(b), 1, 2)
     whole, share = (True, before), (False, max(1, before // 2))
-    assert [result for _, result in found] == [whole, share, share, whole]
+    assert [result for _, result in found] == [*[whole] * 4, share, share, whole]
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == before
 
@@ -97,7 +97,11 @@ def test_tiles_in_lanes_give_the_same_tokens_whatever_the_hosts_modes(monkeypatc
 def test_a_lanes_error_reaches_the_job_and_ends_the_lanes():
     before = threading.active_count()
     with pytest.raises(ZeroDivisionError):
-        list(in_batches([3, 2, 1, 0, 5], lambda n: (n, 1), lambda b: lambda: [1 / b[0]], 1, 2))
+        list(
+            in_batches(
+                [6, 5, 4, 3, 2, 1, 0, 7], lambda n: (n, 1), lambda b: lambda: [1 / b[0]], 1, 2
+            )
+        )
     assert threading.active_count() == before
 
 

@@ -49,12 +49,14 @@ def in_batches(
     latest: deque[_Batch[Item, Result]] = deque(maxlen=lanes)
     held, most_held = 0, (_WAITING_PASSES + _LANE_PASSES * (lanes - 1)) * pass_pixels
     pool: Executor | None = None
+    launched = 0
 
     def launch(batch: _Batch[Item, Result]) -> None:
-        nonlocal pool
+        nonlocal pool, launched
         batch.wait, batch.items = start(batch.items), []
-        # The first batch may be the only one, so it too gets all the threads.
-        if lanes > 1 and latest and batch.pixels <= _LANE_PASSES * pass_pixels:
+        launched += 1
+        # The first batches get all the threads: a small job would leave lanes idle.
+        if lanes > 1 and launched > 2 * lanes and batch.pixels <= _LANE_PASSES * pass_pixels:
             pool = pool or stack.enter_context(open_lanes(lanes))
             batch.wait = pool.submit(batch.wait).result
         latest.append(filling.pop(batch.key))

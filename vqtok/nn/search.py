@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqtok.nn.precision import full_precision
-
 _CELL_SIZE = 256
+# BLAS keeps a product this small on one core, in whose cache the scores are then read.
+_BLOCK_ROWS = 32
 _PRUNED_CHUNK_VALUES = 1 << 22
 _MOST_PENDING_CANDIDATES = 1 << 18
 # Squares of larger values overflow fp32. Only a diverged network gets there.
@@ -38,7 +38,7 @@ class CodeSearch:
         weights = torch.cat([-2 * self.codebook, squares, -torch.ones_like(squares)], 1)
         self._cells = _split_into_cells(self._codes)
         cells = torch.from_numpy(self._cells)
-        self._cell_weights = weights[cells].mT.contiguous()
+        self._cell_weights = weights[cells].mT.contiguous().numpy()
         members = self.codebook[cells].mT.contiguous()
         self._low, self._high = members.amin(2).T[..., None], members.amax(2).T[..., None]
 
@@ -47,7 +47,7 @@ class CodeSearch:
         flat = _finite(latents).reshape(-1, self.codebook.shape[1])
         rows = _PRUNED_CHUNK_VALUES // max(len(self._cells), _CELL_SIZE)
         indices = np.empty(len(flat), np.int64)
-        with full_precision(latents.device):
+        with np.errstate(all="ignore"):  # some BLAS libraries raise flags for no cause
             for start in range(0, len(flat), rows):
                 indices[start : start + rows] = self._pruned(flat[start : start + rows])
         return torch.from_numpy(indices).reshape(latents.shape[:-1])
@@ -84,11 +84,14 @@ class CodeSearch:
 
     def _score(self, queries: Tensor, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         """For each cell: its codes, the rows that (cells, N) `wanted` marks, and their scores."""
+        values = queries.numpy()
         for cell, weights, mask in zip(self._cells, self._cell_weights, wanted, strict=True):
             rows = np.flatnonzero(mask)
             if len(rows):
-                chosen = torch.from_numpy(queries.numpy().take(rows, 0))
-                yield cell, rows, (chosen @ weights).numpy()
+                filled = np.zeros(-(-len(rows) // _BLOCK_ROWS) * _BLOCK_ROWS, np.intp)
+                filled[: len(rows)] = rows
+                scores = values.take(filled.reshape(-1, _BLOCK_ROWS), 0) @ weights
+                yield cell, rows, scores.reshape(len(filled), -1)[: len(rows)]
 
     def _thresholds(self, best: "_Best") -> Tensor:
         """The expanded distance that no code at least as near as the best so far can exceed."""
