@@ -22,7 +22,6 @@ from vqtok.devices import usable_cores
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import StoredModel
-from vqtok.nn.lanes import lanes_on
 
 SOURCES = {
     "Folder": "",
@@ -123,12 +122,14 @@ def sample(images, folder):
 
         def timed(grids, *size, decode=decode, spent=spent, counts=counts):
             began, pixels = time.perf_counter(), decode(grids, *size)
-            spent.append(time.perf_counter() - began)
+            spent.append(
+                (time.perf_counter() - began) * torch.get_num_threads()
+            )  # a lane has fewer
             counts.append(len(grids))
             return pixels
 
         tokenizer.decode_grids = timed
-        whole = packing_seconds(source, folder, model=tokenizer) * lanes_on(tokenizer.device)
+        whole = packing_seconds(source, folder, model=tokenizer) * torch.get_num_threads()
         rows.append([f"`{name}`", sum(counts), f"{sum(spent) / whole:.1%}"])
     return table(["Model", "Pictures measured, of 1,000", "Share of the job"], rows)
 
