@@ -65,7 +65,9 @@ class Scan:
     def again(self) -> "Scan":
         """The same pictures, without their fields."""
         selection = Selection(self.selection.image_field, fields=False)
-        return Scan(self.paths, selection, self._output, self._names)
+        scan = Scan(self.paths, selection, self._output, self._names)
+        scan._survey, scan._claimed = self._survey, self._claimed  # each reads all the inputs
+        return scan
 
     def expected(self) -> int:
         """How many samples there are. Until the end, containers are judged by their size."""
