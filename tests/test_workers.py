@@ -19,10 +19,15 @@ from hypothesis import strategies as st
 import vqtok
 from vqtok.files.trays import Trays, serve
 from vqtok.jobs.batching import in_batches
+from vqtok.models.tiled import Pass
 from vqtok.nn.lanes import lanes_on, open_lanes
 from vqtok.workers import Workers
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+
+def passes(pixels, lanes=1):
+    return Pass.on(torch.device("cpu"), pixels=pixels)._replace(lanes=lanes)
 
 
 @given(st.lists(st.sampled_from([None, 1, 2, 3, 50])), st.integers(1, 12), st.integers(1, 3))
@@ -40,7 +45,7 @@ def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels, 
         return lambda: [-number for number, _ in batch]
 
     results = in_batches(
-        items(), lambda item: item[1] and (item[1], item[1]), start, pass_pixels, lanes
+        items(), lambda item: item[1] and (item[1], item[1]), start, passes(pass_pixels, lanes)
     )
     count = 0
     for count, ((number, key), result) in enumerate(results, 1):
@@ -56,7 +61,7 @@ def test_alternating_shapes_are_batched_across_the_stream():
         sizes.append(len(batch))
         return lambda: batch
 
-    list(in_batches([1, 2] * 8, lambda key: (key, 1), start, 4))
+    list(in_batches([1, 2] * 8, lambda key: (key, 1), start, passes(4)))
     assert sizes == [4] * 4
 
 
@@ -69,7 +74,7 @@ def test_lanes_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
         return [(threading.current_thread() is threading.main_thread(), torch.get_num_threads())]
 
     sizes = [*[1] * 6, 3]  # the last is too large for a lane
-    found = in_batches(range(7), lambda n: (n, sizes[n]), lambda b: lambda: work(b), 1, 2)
+    found = in_batches(range(7), lambda n: (n, sizes[n]), lambda b: lambda: work(b), passes(1, 2))
     whole, share = (True, before), (False, max(1, before // 2))
     assert [result for _, result in found] == [*[whole] * 4, share, share, whole]
     with ThreadPoolExecutor(1) as later:
@@ -99,19 +104,20 @@ def test_a_lanes_error_reaches_the_job_and_ends_the_lanes():
     with pytest.raises(ZeroDivisionError):
         list(
             in_batches(
-                [6, 5, 4, 3, 2, 1, 0, 7], lambda n: (n, 1), lambda b: lambda: [1 / b[0]], 1, 2
+                [6, 5, 4, 3, 2, 1, 0, 7],
+                lambda n: (n, 1),
+                lambda b: lambda: [1 / b[0]],
+                passes(1, 2),
             )
         )
     assert threading.active_count() == before
 
 
 def test_lanes_give_what_one_batch_at_a_time_gives(crops, monkeypatch):
-    monkeypatch.setattr("vqtok.models.tiled.pass_pixels", lambda device: 4000)
-    monkeypatch.setattr("vqtok.jobs.scoring.pass_pixels", lambda device: 4000)
+    monkeypatch.setattr("vqtok.models.tiled._CPU_PASS_PIXELS", 4000)
     found = []
     for lanes in (1, 3):
-        for job in ("encode", "decode", "scoring"):
-            monkeypatch.setattr(f"vqtok.jobs.{job}.lanes_on", lambda device, lanes=lanes: lanes)
+        monkeypatch.setattr("vqtok.models.tiled.lanes_on", lambda device, lanes=lanes: lanes)
         psnr = vqtok.encode_files(crops, f"k{lanes}", pack=True, metrics=True).psnr
         vqtok.decode_files(f"k{lanes}", f"out{lanes}")
         assert vqtok.measure(crops).figures()["psnr"] == pytest.approx(psnr, abs=1e-3)

@@ -31,8 +31,6 @@ from vqtok.tokens.file import (
 )
 from vqtok.tokens.info import ModelName, Preprocessing, Source, TokenInfo
 
-_TILE_PIXELS = 1024
-
 
 def load(model: ModelSpec = DEFAULT_MODEL, device: str | torch.device = "auto") -> "Tokenizer":
     """Load a bundled model, a model file, a run folder, or the model of stored tokens."""
@@ -60,7 +58,7 @@ class Tokenizer(nn.Module):
         config = model.info.config
         self.path = path
         self.stride, self.codebook_size = config.stride, config.codebook_size
-        self.tile_size = _TILE_PIXELS
+        self.tile_size = tiled.TILE_SIZE
         self.pass_pixels: int | None = None
         # The config is not trusted with an allocation until the weights bear it out.
         if config.least_parameters() > sum(values.size for values in model.weights.values()):
@@ -251,8 +249,7 @@ class Tokenizer(nn.Module):
         return self._info.realism_for(asked)
 
     def limits(self) -> tiled.Pass:
-        pixels = self.pass_pixels or tiled.pass_pixels(self.device)
-        return tiled.Pass(self.device, self.tile_size, pixels)
+        return tiled.Pass.on(self.device, self.tile_size, self.pass_pixels)
 
     # A parent module passes these on to its children.
 

@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from vqtok.models.tiled import Pass
 from vqtok.nn.lanes import open_lanes
 
 Item = TypeVar("Item")
@@ -37,13 +38,13 @@ def in_batches(
     items: Iterable[Item],
     shape_of: Callable[[Item], tuple[Hashable, int] | None],
     start: Start[Item, Result],
-    pass_pixels: int,
-    lanes: int = 1,
+    limits: Pass,
 ) -> Iterator[tuple[Item, Result | None]]:
     """`shape_of` gives an item's key and pixels, or None if it needs no work.
 
     A batch is waited for only once one more for each lane has started, so the device is kept busy.
     """
+    pass_pixels, lanes = limits.pixels, limits.lanes
     queue: deque[tuple[Item, _Batch[Item, Result] | None, int]] = deque()
     filling: dict[Hashable, _Batch[Item, Result]] = {}
     latest: deque[_Batch[Item, Result]] = deque(maxlen=lanes)

@@ -22,7 +22,6 @@ from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
-from vqtok.nn.lanes import lanes_on
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.stored import GridOptions
@@ -176,5 +175,5 @@ def _decoded(
         return lambda: list(decoder.tokenizer.decode_grids(grids, *size, decoder.realism))
 
     limits = [decoder.tokenizer.limits() for decoder in plan.decoders.values()]
-    pass_pixels, lanes = min(limit.pixels for limit in limits), lanes_on(limits[0].device)
-    return cast(Any, in_batches(tasks, shape_of, start, pass_pixels, lanes))
+    smallest = min(limits, key=lambda limit: limit.pixels)
+    return cast(Any, in_batches(tasks, shape_of, start, smallest))

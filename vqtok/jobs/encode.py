@@ -18,7 +18,6 @@ from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
-from vqtok.nn.lanes import lanes_on
 from vqtok.sources.fields import caption_in
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.labels import Label, number_classes
@@ -203,8 +202,7 @@ def _fill(
 ) -> _Tally:
     tally = _Tally(CodebookUsage(tokenizer.codebook_size))
     describe = tokenizer.describer(pipeline.options)
-    encoder, lanes = BatchEncoder(tokenizer, quality), lanes_on(tokenizer.device)
-    results = pipeline.run(encoder, tokenizer.limits().pixels, lanes, store)
+    results = pipeline.run(BatchEncoder(tokenizer, quality), tokenizer.limits(), store)
     for (number, sample, _), reading, made in results:
         if reading.problem:
             kept = store.keep(number, sample)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from vqtok.distributed import ALONE, Team
 from vqtok.images.options import ReadOptions
 from vqtok.jobs.batching import Start, in_batches
+from vqtok.models.tiled import Pass
 from vqtok.sources.reading import Order, Reading, read_ahead, reading_workers
 from vqtok.sources.sample import OUR_PICTURES
 from vqtok.sources.scan import Scan
@@ -31,11 +32,7 @@ class Pipeline:
     _counts: Counter[str] = field(default_factory=Counter)
 
     def run(
-        self,
-        network: Start[Read, Result],
-        pass_pixels: int,
-        lanes: int,
-        output: Output | None = None,
+        self, network: Start[Read, Result], limits: Pass, output: Output | None = None
     ) -> Iterator[tuple[Order, Reading, Result | None]]:
         """This rank's samples. One that failed, or that `output` holds, has no result."""
         output = output or Output()
@@ -49,7 +46,7 @@ class Pipeline:
                 pool.hurry()
             self.scan.pool = pool
             reads = read_ahead(orders, self.options, self.scan.selection, pool)
-            results = in_batches(reads, _shape_of, network, pass_pixels, lanes)
+            results = in_batches(reads, _shape_of, network, limits)
             for (order, reading), result in results:
                 if reading.problem:
                     self.failed[order.number] = reading.problem

@@ -19,8 +19,7 @@ from vqtok.jobs.batching import concatenated
 from vqtok.jobs.pipeline import Pipeline, Read
 from vqtok.jobs.saving import Saver
 from vqtok.models.catalog import name_of
-from vqtok.models.tiled import pass_pixels
-from vqtok.nn.lanes import lanes_on
+from vqtok.models.tiled import Pass
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.sample import Sample, is_hidden
 from vqtok.stats import quality
@@ -100,11 +99,11 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
 
     def score_mine() -> tuple[list[int], list[Statistics], int, list[str]]:
         numbers, multi_frame = [], 0
-        lanes = 1 if lpips else lanes_on(device)  # VGG's features would take a gigabyte in each
+        limits = Pass.on(device)
+        if lpips:  # VGG's features would take a gigabyte in each lane
+            limits = limits._replace(lanes=1)
         with Saver(pipeline.workers) as saver:
-            results = pipeline.run(
-                lambda reads: partial(scores_of, reads), pass_pixels(device), lanes
-            )
+            results = pipeline.run(lambda reads: partial(scores_of, reads), limits)
             for (number, sample, _), reading, scores in results:
                 if not (reading.picture and scores):
                     continue

@@ -17,22 +17,28 @@ from vqtok.nn.pieces import decode_tile, encode_tile
 from vqtok.nn.precision import full_precision
 from vqtok.nn.tiling import Span, tiles
 
+TILE_SIZE = 1024
+# A CPU is fastest while features stay in cache, a GPU when it is kept full.
+_CPU_PASS_PIXELS, _GPU_PASS_PIXELS = 1 << 19, 1 << 22
 # In levels. It leaves room for pictures that round worse than the probe's.
 _MOST_HALF_ERROR = 0.75
 _PROBE_SIDE = 24
 
 
-def pass_pixels(device: torch.device) -> int:
-    """A CPU is fastest while features stay in cache, a GPU when it is kept full."""
-    return 1 << (19 if device.type == "cpu" else 22)
-
-
 class Pass(NamedTuple):
-    """How much goes through the network at once."""
+    """How much goes through the network at once, and in how many lanes side by side."""
 
     device: torch.device
     tile_size: int
     pixels: int
+    lanes: int
+
+    @classmethod
+    def on(
+        cls, device: torch.device, tile_size: int = TILE_SIZE, pixels: int | None = None
+    ) -> "Pass":
+        usual = _CPU_PASS_PIXELS if device.type == "cpu" else _GPU_PASS_PIXELS
+        return cls(device, tile_size, pixels or usual, lanes_on(device))
 
     def batches(self, count: int, height: int, width: int) -> list[slice]:
         tile = (min(max(side, 1), self.tile_size) for side in (height, width))
@@ -61,7 +67,7 @@ def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
             return network.quantizer.indices_of(latents)
 
     # With fewer than two parts each, some lanes would stand idle for much of the time.
-    lanes = min(lanes_on(limits.device), len(parts) // 2)
+    lanes = min(limits.lanes, len(parts) // 2)
     with open_lanes(lanes) if lanes > 1 else nullcontext() as pool:
         found = (pool.map if pool else map)(indices_of, parts)
         for (batch, (down, across)), indices in zip(parts, found, strict=True):
