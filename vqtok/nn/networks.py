@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
@@ -82,10 +82,7 @@ class Decoder(nn.Module):
             return self
         if realism == 1:
             return self.twin
-        blend = deepcopy(self.twin).requires_grad_(False)
-        for sharp, faithful in zip(blend.parameters(), self.layers.parameters(), strict=True):
-            sharp.lerp_(faithful.detach(), 1 - realism)
-        return blend
+        return cast(Decoder, _blended(self.twin, self, 1 - realism))
 
     def copy_from(self, source: "Decoder") -> None:
         """Take the weights of a decoder with no more blocks. Extra blocks stay the identity."""
@@ -102,3 +99,16 @@ class Decoder(nn.Module):
         for layer in self.at(realism).layers:
             features = layer(features, realism) if isinstance(layer, Block) else layer(features)
         return features
+
+
+def _blended(start: nn.Module, end: nn.Module, share: float) -> nn.Module:
+    """It is made for every batch, and a deep copy would take longer than a GPU takes to decode."""
+    blend = copy(start)
+    blend._parameters = {
+        name: nn.Parameter(values.detach().lerp(getattr(end, name).detach(), share), False)
+        for name, values in start.named_parameters(recurse=False)
+    }
+    blend._modules = {
+        name: _blended(child, getattr(end, name), share) for name, child in start.named_children()
+    }
+    return blend
