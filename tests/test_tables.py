@@ -315,3 +315,10 @@ def test_a_named_parquet_file_that_is_not_read_says_why(cli, columns, cause):
     write_files(".", {"b.png": picture_bytes()})
     status, _, err = cli("encode", "a.parquet", "b.png", "-o", "k", "--pack")
     assert status == 1 and cause in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_parquet_files_name_need_not_be_utf8(tiny):
+    write_hub_parquet("a.parquet", [{"bytes": s[1], "path": s[0]} for s in SAMPLES])
+    renamed = Path("a.parquet").rename("caf\udce9.parquet")
+    assert vqtok.encode_files(renamed, "pack", model=tiny, pack=True).encoded == len(SAMPLES)

@@ -20,7 +20,7 @@ _PICTURE_COLUMNS = ("jpg", "jpeg", "png", "webp", "image", "img", "image_bytes",
 def samples(path: str, context: Context) -> Iterator[Sample]:
     if find_spec("pyarrow") is None and os.path.exists(stem_of(path) + ".tar"):
         raise NoPictures(f"{path}: is the table of the tar beside it. Give that tar.")
-    with reading(path), open(path, "rb") as file, opened(file, path) as table:
+    with reading(path), _on_disk(path) as table:
         selection = context.selection
         candidates = _picture_columns(table)
         if not candidates and (nested := set(table.schema_arrow.names) - set(text_columns(table))):
@@ -68,7 +68,7 @@ def samples(path: str, context: Context) -> Iterator[Sample]:
 
 def files_named_in(path: str, selection: Selection) -> Iterator[str]:
     """The pictures that it holds only by their paths. Whatever is wrong, `samples` will say."""
-    with suppress(VqtokError, OSError), open(path, "rb") as file, opened(file, path) as table:
+    with suppress(VqtokError, OSError), _on_disk(path) as table:
         picture = _chosen(path, _picture_columns(table), selection)
         if not (picture and _may_lack_bytes(table, picture)):
             return
@@ -88,10 +88,23 @@ def _may_lack_bytes(table: Any, column: str) -> bool:
 
 
 @contextmanager
-def opened(file: IO[bytes], place: str) -> Iterator[Any]:
+def _on_disk(path: str) -> Iterator[Any]:
+    """Through Python's files, each large page would be read into fresh memory, which is slow."""
+    open(path, "rb").close()  # for the system's own words on why it cannot be read
+    with _pyarrow_for(path).OSFile(os.fsencode(path)) as file, opened(file, path) as table:
+        yield table
+
+
+def _pyarrow_for(place: str) -> Any:
     require_extra("parquet", f"{place}: parquet", "pyarrow")
     import pyarrow.parquet
 
+    return pyarrow
+
+
+@contextmanager
+def opened(file: IO[bytes], place: str) -> Iterator[Any]:
+    pyarrow = _pyarrow_for(place)
     try:
         # Buffered, or each row group's column would be read whole.
         yield pyarrow.parquet.ParquetFile(
