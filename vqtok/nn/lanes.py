@@ -4,10 +4,11 @@ Threads that share one batch meet after every operation. There they wait for whi
 reading worker has pushed aside, and all but one sit out the search.
 """
 
+import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -37,6 +38,10 @@ def open_lanes(count: int) -> Iterator[ThreadPoolExecutor]:
     def narrow(threads: int) -> None:
         torch.get_num_threads()  # a thread's first call takes the default, and would undo ours
         torch.set_num_threads(threads)
+        # On Linux, a lane that wakes for Python's lock then no longer pushes a reader off its core.
+        with suppress(AttributeError, OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         everyone.wait()
 
     pool = ThreadPoolExecutor(count, _NAME)
