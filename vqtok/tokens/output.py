@@ -100,8 +100,6 @@ class Holdings:
         return f"{self._digests[row]:0{_DIGEST_DIGITS}x}"
 
     def _rows(self, column: int, key: int) -> list[int]:
-        if not len(self):
-            return []
         keys = self._sorted[column]
         start = int(keys.searchsorted(key))
         same = keys[start : start + _MOST_CANDIDATES].tolist().count(key)
@@ -125,7 +123,9 @@ class CollectionOutput(Output):
         self._last: tuple[int, Encoded] | None = None
 
     def held(self, name: str) -> tuple[str, ...]:
-        return () if self.force else tuple(map(self.holdings.digest, self.holdings.near(name)))
+        if self.force or not self.holdings:
+            return ()
+        return tuple(map(self.holdings.digest, self.holdings.near(name)))
 
     def stored(self, name: str, digest: str) -> Encoded:
         rows = self.holdings.near(name)
