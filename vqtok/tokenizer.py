@@ -69,6 +69,7 @@ class Tokenizer(nn.Module):
             self.network.to(resolve_device(device)).requires_grad_(False)
         self._remember(model.info)
         self.eval()
+        tiled.keep_freed_memory()
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self._info.name}: stride {self.stride}, {self.codebook_size} codes>"

@@ -46,6 +46,14 @@ class Pass(NamedTuple):
         return [slice(start, start + size) for start in range(0, count, size)]
 
 
+def keep_freed_memory() -> None:
+    """Or each pass would fault its features in page by page, which takes a tenth of its time.
+
+    glibc keeps up to twice the largest block that it has been given back, if that is under 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 @torch.no_grad()
 def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
     """(N, H, W, 3) uint8 -> (N, h, w) int64, on the device of `pixels`."""

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-import numpy as np
 import torch
 
 from vqtok.nn.lookup import is_exporting
@@ -30,9 +29,6 @@ def lanes_on(device: torch.device) -> int:
 
 @contextmanager
 def open_lanes(count: int) -> Iterator[ThreadPoolExecutor]:
-    # glibc keeps free memory up to twice the largest block that it has been given back, if that
-    # is under 32 MiB. Without this one, each pass would fault its features in page by page.
-    np.empty(31 << 20, np.uint8)
     everyone = threading.Barrier(count)
 
     def narrow(threads: int) -> None:
