@@ -37,15 +37,22 @@ def jpegs(images):
     return [jpeg(crop) for crop in random_crops(images, 200, 500, 375)]
 
 
-def trivial_tokenizer():
-    """A network that costs almost nothing, so that reading is all that is timed."""
+class Subsampler(vqtok.Tokenizer):
+    """It gets every batch as a network does, and makes each token from one pixel."""
+
+    def encode_batch(self, pixels):
+        return pixels[:, 0, :: self.stride, :: self.stride].long() % self.codebook_size
+
+
+def smallest_model(name):
+    """One convolution to one channel. On a CPU even that takes a tenth as long as reading."""
     sides = {"widths": (1,), "blocks": (0,)}
     shape = {f"{s}_{key}": value for s in ("encoder", "decoder") for key, value in sides.items()}
     config = ModelConfig(
         stride=16, codebook_size=3, latent_dim=1, quantizer="fsq", levels=(3,), **shape
     )
     weights = Autoencoder(config, generator=torch.Generator()).weights()
-    return vqtok.Tokenizer(StoredModel.of("trivial", config, weights))
+    return StoredModel.of(name, config, weights)
 
 
 def packing_seconds(source, folder, **options):
@@ -67,7 +74,8 @@ def reader(images, folder):
 
 
 def reading_rate(paths):
-    return len(paths) / seconds(lambda: [vqtok.read_image(p, size=256) for p in paths], 1)
+    """Each picture is dropped at once: keeping them would fault in memory, and flatter a job."""
+    return len(paths) / seconds(lambda: [vqtok.read_image(p, size=256).size for p in paths], 1)
 
 
 def feeding(images, folder):
@@ -75,7 +83,10 @@ def feeding(images, folder):
 
     A shared host's speed drifts, so reading is timed right before and after each job.
     """
-    files, trivial, rows, alone = jpegs(images), trivial_tokenizer(), [], []
+    files, rows, alone = jpegs(images), [], []
+    stand_ins = [Subsampler(smallest_model("subsampler"))]
+    if not torch.cuda.is_available():
+        stand_ins.append(vqtok.Tokenizer(smallest_model("convolution")))
     paths = sorted(write_source(folder / "few", files, len(files)).iterdir()) * 2
 
     def add_row(kind, source, count, tokenizer):
@@ -99,7 +110,8 @@ def feeding(images, folder):
                 write_source(source / f"{number:02}.tar", files, 2000)
         else:
             write_source(source, files, count)
-        add_row(kind, source, count, trivial)
+        for tokenizer in stand_ins:
+            add_row(kind, source, count, tokenizer)
     if not torch.cuda.is_available():
         source, count = write_source(folder / "some", files, 1000), 1000
     else:
