@@ -51,7 +51,7 @@ def test_identical_pictures_are_capped():
     assert quality.psnr(quality.mse(photo(), photo())) == 100
 
 
-@pytest.mark.parametrize("size", [(301, 263), (176, 161), (11, 11), (32, 32)])
+@pytest.mark.parametrize("size", [(301, 263), (257, 256), (176, 161), (11, 11), (32, 32)])
 def test_tiled_and_batched_metrics_equal_the_librarys(size):
     originals = np.stack([photo(*size), photo(*size, seed=1), np.full((*size[::-1], 3), 254, "u1")])
     noise = np.random.default_rng(0).normal(9, 20, originals.shape)

@@ -4,7 +4,7 @@ SSIM and MS-SSIM are those of the pytorch-msssim library. They share their fines
 """
 
 import math
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ _WINDOW, _SIGMA = 11, 1.5
 _C1, _C2 = (0.01 * 255) ** 2, (0.03 * 255) ** 2
 _MS_SSIM_SMALLEST_SIDE = 161
 _MS_SSIM_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)
-_CPU_TILE, _ACCELERATOR_TILE = 96, 2048
+_BLOCK = 16
+_CPU_TILE, _ACCELERATOR_TILE = 246, 1014  # whole blocks, with the overlap
 _MSE_TILE = 512
 
 
@@ -97,29 +98,47 @@ def _window_sums(a: Tensor, b: Tensor, unit: float) -> Tensor:
         t.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         for t in (a, b)
     )
-    maps = x.new_empty(4, *x.shape)
-    torch.add(x, y, out=maps[0]).mul_(unit).sub_(255)  # centred, so that its square rounds less
-    torch.sub(x, y, out=maps[1]).mul_(unit)
-    torch.square(maps[:2], out=maps[2:])
     rows, columns = x.shape[2:]
-    blurred = _blur(rows, x.device).T @ (maps @ _blur(columns, x.device))
+    maps = x.new_empty(4, *x.shape[:2], rows + -rows % _BLOCK, columns + -columns % _BLOCK)
+    maps[:2, :, :, rows:], maps[:2, :, :, :, columns:] = 0, 0
+    s, d = maps[:2, :, :, :rows, :columns]
+    torch.add(x, y, out=s).mul_(unit).sub_(255)  # centred, so that its square rounds less
+    torch.sub(x, y, out=d).mul_(unit)
+    torch.mul(maps[:2], maps[:2], out=maps[2:])
+    blurred = _blurred(maps)
     means, squares = blurred[:2], blurred[2:]
     spread_s, spread_d = squares.addcmul_(means, means, value=-1)
     means[0] += 255
-    level_s, level_d = means.square_()
+    level_s, level_d = means.mul_(means)
     # (2 cov + C) ÷ (var a + var b + C), and likewise for the means.
     structure = (spread_s.add_(2 * _C2) - spread_d).div_(spread_s.add_(spread_d))
     ssim = (level_s.add_(2 * _C1) - level_d).div_(level_s.add_(level_d)).mul_(structure)
-    return torch.stack([ssim.sum((2, 3)), structure.sum((2, 3))])
+    inside = slice(rows - _WINDOW + 1), slice(columns - _WINDOW + 1)
+    return torch.stack([term[:, :, *inside].sum((2, 3)) for term in (ssim, structure)])
 
 
-@lru_cache(maxsize=64)
-def _blur(length: int, device: torch.device) -> Tensor:
-    """The Gaussian window as a banded matrix: a product is faster than a thin convolution."""
+def _blurred(maps: Tensor) -> Tensor:
+    """The window's mean from each position on. Where it would pass an edge, the value is junk.
+
+    Each side is whole blocks, and each block is a product with itself and the next. That is faster
+    than a thin convolution, or than one banded matrix that is mostly zeros.
+    """
+    own, following = _window_matrices(maps.device)
+    blocks = maps.view(-1, _BLOCK)
+    across = blocks @ own
+    across[:-1].addmm_(blocks[1:, : _WINDOW - 1], following)
+    blocks = across.view(-1, _BLOCK, maps.shape[-1])
+    down = torch.bmm(own.T.expand(len(blocks), -1, -1), blocks)
+    down[:-1].baddbmm_(following.T.expand(len(blocks) - 1, -1, -1), blocks[1:, : _WINDOW - 1])
+    return down.view(maps.shape)
+
+
+@cache
+def _window_matrices(device: torch.device) -> tuple[Tensor, ...]:
     weights = np.exp(-((np.arange(_WINDOW) - _WINDOW // 2) ** 2) / (2 * _SIGMA**2))
-    shape = (length, length - _WINDOW + 1)
+    shape = (_BLOCK + _WINDOW - 1, _BLOCK)
     band = sum(w * np.eye(*shape, -tap) for tap, w in enumerate(weights / weights.sum()))
-    return torch.tensor(band, dtype=torch.float32, device=device)
+    return torch.tensor(band, dtype=torch.float32, device=device).split(_BLOCK)
 
 
 def _sums_of_four(pixels: Tensor) -> Tensor:
