@@ -102,7 +102,7 @@ class Decoder(nn.Module):
 
 
 def _blended(start: nn.Module, end: nn.Module, share: float) -> nn.Module:
-    """It is made for every batch, and a deep copy would take longer than a GPU takes to decode."""
+    """A shallow copy with new weights. It is made for every batch, and a deep copy is slow."""
     blend = copy(start)
     blend._parameters = {
         name: nn.Parameter(values.detach().lerp(getattr(end, name).detach(), share), False)

@@ -45,7 +45,7 @@ class Columns(NamedTuple):
         if caption := text_of(cells.get(self.caption or ""), first=True):
             fields["txt"] = caption
         label = cells.get(self.label or "")
-        is_single = label is not None and not isinstance(label, list | dict)
+        is_single = not isinstance(label, list | dict)
         split = fields.get("split", "")
         return Row(
             fields, label_in(label) if is_single else None, split_named(split) or split or None

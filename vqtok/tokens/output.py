@@ -100,6 +100,8 @@ class Holdings:
         return f"{self._digests[row]:0{_DIGEST_DIGITS}x}"
 
     def _rows(self, column: int, key: int) -> list[int]:
+        if not len(self):
+            return []
         keys = self._sorted[column]
         start = int(keys.searchsorted(key))
         same = keys[start : start + _MOST_CANDIDATES].tolist().count(key)
