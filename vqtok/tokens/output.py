@@ -125,9 +125,7 @@ class CollectionOutput(Output):
         self._last: tuple[int, Encoded] | None = None
 
     def held(self, name: str) -> tuple[str, ...]:
-        if self.force or not self.holdings:
-            return ()
-        return tuple(map(self.holdings.digest, self.holdings.near(name)))
+        return () if self.force else tuple(map(self.holdings.digest, self.holdings.near(name)))
 
     def stored(self, name: str, digest: str) -> Encoded:
         rows = self.holdings.near(name)

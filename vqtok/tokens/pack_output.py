@@ -68,12 +68,6 @@ class PackOutput(CollectionOutput):
         return super().is_mine(number // self._shard_size, team)
 
     def put(self, number: int, sample: Sample, encoded: Encoded) -> None:
-        if self.holdings:
-            self._compare(sample, encoded)
-        self._add(number, encoded)
-
-    def _compare(self, sample: Sample, encoded: Encoded) -> None:
-        """With what is stored under its name, or as its copy."""
         rows, digest = self.holdings.named(sample.name), encoded.info.source.sha256
         self.holdings.claimed[rows] = True
         if binding := [row for row in rows if row < self._binding]:
@@ -85,6 +79,7 @@ class PackOutput(CollectionOutput):
                 if self.found and self.found.inputs:
                     self._refuse_namesake(sample.place)
         self._note_moves(encoded.info, rows)
+        self._add(number, encoded)
 
     def keep(self, number: int, sample: Sample) -> TokenInfo | None:
         rows = self.holdings.named(self._name_or_problem(sample))
