@@ -150,13 +150,20 @@ def test_transparency_goes_on_the_background():
     [
         (8, 3, b"\0\1", {"PLTE": b"\1\1\1\2\2\2", "tRNS": b"\0"}, 2),
         (4, 0, b"\x31", {"tRNS": b"\0\3"}, 17),
-        (16, 0, b"\5\5\5\6", {"tRNS": b"\5\5"}, 5),
+        (16, 0, b"UUUV", {"tRNS": b"UU"}, 85),
         (8, 2, b"\1\1\1\2\2\2", {"tRNS": b"\0\1" * 3}, 2),
         (16, 2, b"\5\5" * 3 + b"\5\6" * 3, {"tRNS": b"\5\5" * 3}, 5),
     ],
 )
 def test_trns_hides_exactly_its_colour(depth, colour_type, row, chunks, opaque):
     assert read(write_png(2, depth, colour_type, row, **chunks))[0, :, 0].tolist() == [255, opaque]
+
+
+@pytest.mark.parametrize("highest", [1023, 4095])
+def test_ten_or_twelve_bits_in_sixteen_are_refused(highest):
+    Image.fromarray(np.linspace(0, highest, 64).reshape(8, 8).astype(np.uint16)).save("scan.tif")
+    with pytest.raises(vqtok.VqtokError, match=f"end at {highest:,}"):
+        read("scan.tif")
 
 
 @pytest.mark.parametrize("suffix", [".gif", ".png", ".tiff", ".webp"])
@@ -224,7 +231,7 @@ def test_truncated_files_are_refused(cli, format):
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the public sample files")
-def test_public_samples_are_read_except_floating_point_tiffs():
+def test_public_samples_are_read_except_tiffs_of_no_clear_range():
     paths = sorted((SHARED / "formats").glob("*/*"))
     refusals = {}
     for path in paths:
@@ -233,5 +240,6 @@ def test_public_samples_are_read_except_floating_point_tiffs():
         except vqtok.VqtokError as error:
             refusals[path] = str(error)
     assert len(paths) > 200
+    assert "nearly black" in refusals.pop(SHARED / "formats/tiff/16bit.cropped.tif")
     assert len(refusals) <= 5
     assert all(p.parent.name == "tiff" and "floating-point" in m for p, m in refusals.items())

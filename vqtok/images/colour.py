@@ -9,6 +9,7 @@ from PIL import Image, ImageCms
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
 
 _PROFILE_MODES = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
+_LEAST_16_BIT_WHITE = 4096
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 _LINEAR_TRANSFER = 8
 # Linear RGB to linear sRGB, by H.273 primaries code: BT.2020 and Display P3.
@@ -106,6 +107,11 @@ def _scale_grey(image: Image.Image, values: np.ndarray) -> Image.Image:
         )
     else:
         white = 2 ** tags.get(BITSPERSAMPLE, (16,))[0] - 1
+        if white == 65535 and 0 < (highest := int(values.max())) < _LEAST_16_BIT_WHITE:
+            raise UndefinedColour(
+                f"its 16-bit values end at {highest:,}, as a 10- or 12-bit camera's do, so it "
+                "would be nearly black. Scale it to the full range, or to 8 bits"
+            )
         grey = (np.arange(65536) * 255 / white).round().clip(0, 255).astype(np.uint8)[values]
     white_is_zero = tags.get(PHOTOMETRIC_INTERPRETATION) == 0
     return Image.fromarray(255 - grey if white_is_zero else grey)
