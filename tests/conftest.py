@@ -3,6 +3,8 @@ import json
 import subprocess
 import sys
 import tarfile
+import zipfile
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -84,6 +86,29 @@ def tar_bytes(members, mode="w"):
             entry.size = len(data)
             tar.addfile(entry, io.BytesIO(data))
     return file.getvalue()
+
+
+def zip_bytes(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def pictures_at(*names):
+    """A different picture under each name."""
+    return {name: picture_bytes(zlib.crc32(name.encode())) for name in names}
+
+
+def meanings(pack):
+    """The split, class and caption of each sample, by name. A label without a name is a number."""
+    dataset, found = vqtok.TokenDataset(pack), {}
+    for index, sample in enumerate(dataset):
+        label = None if sample["label"] < 0 else sample["label"]
+        label = dataset.classes[label] if dataset.classes and label is not None else label
+        found[sample["name"]] = (dataset.read(index).info.split, label, sample["caption"])
+    return found
 
 
 def write_files(folder, files):
@@ -235,6 +260,16 @@ def tiny_run(crops, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_run):
     return vqtok.load(tiny_run, "cpu")
+
+
+@pytest.fixture
+def pack(tiny):
+    """Packs `d`, or other inputs, into `k` or another output."""
+
+    def run(inputs="d", output="k", **options):
+        return vqtok.encode_files(inputs, output, model=tiny, pack=True, metrics=False, **options)
+
+    return run
 
 
 @pytest.fixture

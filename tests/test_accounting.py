@@ -205,16 +205,18 @@ raise SystemExit("it never got there")
 
 
 def test_what_could_hold_pictures_is_named_and_metadata_is_only_counted(cli):
-    unread = ["a.7z", "b.tar.zst", "c.jxl", "d.nef", "e.jpg_large", "f.tar.xz", "g.zip"]
+    unread = ["a.7z", "b.tar.zst", "c.jxl", "d.nef", "f.tar.xz", "g.zip"]
     write_files("p", dict.fromkeys(unread, picture_bytes()))
     write_files(
-        "p", {"ok.png": picture_bytes(), "plain": picture_bytes(), "ok.npz": "", "ok.xml": ""}
+        "p",
+        dict.fromkeys(["ok.png", "plain", "e.jpg_large"], picture_bytes())
+        | {"ok.npz": "", "ok.xml": ""},
     )
     np.save("p/embeddings.npy", np.zeros((2, 8), np.float32))
     status, out, err = cli("encode", "p", "-o", "t", "--json")
     assert status == 1 and all(f"p/{name}" in err for name in unread)
     result = json.loads(out)
-    assert (result["images"], result["passed_over"]) == (2, {".npz": 1, ".xml": 1, ".npy": 1})
+    assert (result["images"], result["passed_over"]) == (3, {".npz": 1, ".xml": 1, ".npy": 1})
 
 
 def test_options_that_would_do_nothing_are_refused(cli):

@@ -98,10 +98,12 @@ def test_a_samples_text_reaches_each_of_its_pictures_and_no_others(pack_of):
     members |= {"cat.1.png": A, "cat.1.txt": b"one cat", "cat.2.png": B, "cat.3.txt": b"lost"}
     assert pack_of(tar_bytes(members))[0] == 0
     assert captions("k") == {
-        **{"0.input.png": "zero", "1.png": '{"n": 1}', "2.png": "two", "2.mask.png": "two"},
+        **{"0.input.png": "", "1.png": "", "2.png": "two", "2.mask.png": "two"},
         **{"sub/2.png": "", "3.left.png": "left", "3.right.png": "right"},
         **{"cat.1.png": "one cat", "cat.2.png": ""},
     }
+    assert pack_of(tar_bytes(members), "--caption-field", "outputs")[0] == 0
+    assert {name for name, caption in captions("k").items() if caption} == {"0.input.png"}
 
 
 def test_the_user_chooses_among_a_samples_pictures_and_texts(pack_of):
@@ -110,7 +112,10 @@ def test_the_user_chooses_among_a_samples_pictures_and_texts(pack_of):
     assert pack_of(data)[1]["picture_fields"] == {"jpg": 2, "mask.png": 2}
     options = ("--image-field", "mask", "--caption-field", "long", "--label-field", "class")
     _, result, _ = pack_of(data, *options, "--force")
-    assert (result["picture_fields"], result["passed_over"]) == ({"mask.png": 2}, {".jpg": 2})
+    assert (result["picture_fields"], result["passed_over"]) == (
+        {"mask.png": 2},
+        {".jpg": 2, ".txt": 2},
+    )
     assert [(s["name"], s["caption"], s["label"]) for s in vqtok.TokenDataset("k")] == [
         (f"{n}.mask.png", "a cup", 7) for n in (0, 1)
     ]
@@ -149,7 +154,7 @@ def test_shards_that_webdataset_wrote_are_read_as_it_reads_them(cli):
         for n in range(3):
             fields = {"png": photo(16, 16, n), "txt": f"cup {n}", "cls": 2 - n, "json": {"n": n}}
             shard.write({"__key__": f"part/{n:04}", **fields})
-    cli.ok("encode", "s.tar", "-o", "k", "--pack")
+    cli.ok("encode", "s.tar", "-o", "k", "--pack", "--store-json")
     theirs = webdataset.WebDataset("s.tar", shardshuffle=False).decode()
     for ours, sample in zip(vqtok.TokenDataset("k", fields=True), theirs, strict=True):
         assert (ours["name"], ours["caption"]) == (sample["__key__"] + ".png", sample["txt"])

@@ -127,6 +127,6 @@ def test_samples_with_an_offset_and_extra_axes_go_on_one_sheet(cli, f8):
     assert cli.json("stats", *line[1:])["codes_used"] == len(np.unique(grids))
 
 
-@pytest.mark.parametrize("verb", ["encode", "decode", "stats", "train", "export", "models"])
+@pytest.mark.parametrize("verb", ["encode", "decode", "stats", "train", "export", "info", "models"])
 def test_each_commands_help_has_examples(cli, verb):
     assert f"\n    vqtok {verb}" in cli.ok(verb, "--help").partition("Examples:")[2]

@@ -2,16 +2,14 @@
 
 import contextlib
 import hashlib
-import io
 import os
 import shutil
 import tempfile
-import zipfile
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from conftest import picture_bytes, tar_bytes, write_files
+from conftest import meanings, picture_bytes, tar_bytes, write_files, zip_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -34,13 +32,12 @@ def content_of(folder, stem, kind):
 
 
 def packed(kind, members):
-    if kind != "zip":
-        return tar_bytes(members, "w:gz" if kind == "tgz" else "w")
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return file.getvalue()
+    if kind == "zip":
+        return zip_bytes(members)
+    return tar_bytes(
+        {n: d.encode() if isinstance(d, str) else d for n, d in members.items()},
+        "w:gz" if kind == "tgz" else "w",
+    )
 
 
 @settings(max_examples=120)
@@ -53,7 +50,8 @@ def test_everything_is_accounted_for_and_each_caption_is_its_own_images(tiny, lo
     with tempfile.TemporaryDirectory() as root:
         write_files(f"{root}/in", trees[""])
         write_files(f"{root}/in", {f"s.{k}": packed(k, trees[f"s.{k}/"]) for k in archives})
-        result = vqtok.encode_files(f"{root}/in", f"{root}/k", model=tiny, pack=True, metrics=False)
+        options = {"model": tiny, "pack": True, "metrics": False, "layout": "none"}
+        result = vqtok.encode_files(f"{root}/in", f"{root}/k", **options)
         stored = {sample.name: sample.info.texts for sample in Pack(Path(root, "k"))}
     counted = result.encoded + len(result.failed) + result.field_files
     assert counted + sum(result.passed_over.values()) == sum(map(len, trees.values()))
@@ -64,13 +62,50 @@ def test_everything_is_accounted_for_and_each_caption_is_its_own_images(tiny, lo
             if kind not in (".png", ".JPG") or "/." in f"/{name}":
                 assert prefix + name not in stored
                 continue
-            owners = [stem]
-            if prefix in ("s.tar/", "s.tgz/"):  # WebDataset's key ends at the first dot
-                owners += [stem.removesuffix(".mask")]
+            owners = [stem, stem.removesuffix(".mask")]  # WebDataset's key ends at the first dot
             caption = next((owner for owner in owners if f"{owner}.txt" in tree), None)
             assert stored[prefix + name].get("txt") == caption
             key = stem.removesuffix(".mask")
             assert set(stored[prefix + name].values()) <= {key, f"{key}.mask"}
+
+
+PATHS = st.lists(st.sampled_from(["train", "val", "seg_test", "cat", "dog", "x"]), max_size=3)
+OPTIONS = [{}, {"layout": ["{label}/**", "**"]}, {"fields": "all", "store_json": True}]
+
+
+@settings(max_examples=100)
+@given(
+    tree=st.lists(st.tuples(PATHS, STEMS, KINDS | st.just(".cls")), min_size=1, max_size=12),
+    table=st.sampled_from([None, "", "train/"]),
+    options=st.sampled_from(OPTIONS),
+)
+def test_a_tree_means_the_same_as_a_folder_a_tar_and_a_zip(tiny, tree, table, options):
+    files = {
+        "/".join([*path, stem + kind]): content_of(path, stem, kind) for path, stem, kind in tree
+    }
+    if table is not None:
+        files[f"{table}metadata.csv"] = b"file_name,text,split\ncat/0.png,a cat,val\n1.png,one,\n"
+
+    def meaning(source):
+        try:
+            result = vqtok.encode_files(
+                source, f"{source}.k", model=tiny, pack=True, metrics=False, **options
+            )
+        except vqtok.UsageError as error:
+            return str(error).rpartition(". ")[2]
+        except vqtok.VqtokError:
+            return None
+        if not result.images:
+            return None
+        texts = {sample.name: sample.info.texts for sample in Pack(result.output)}
+        said = (result.classes, result.layout, result.left_out, result.passed_over)
+        return meanings(result.output), texts, said, len(result.failed)
+
+    with tempfile.TemporaryDirectory() as root:
+        expected = meaning(write_files(f"{root}/tree", files))
+        for kind in ("tar", "tgz", "zip"):
+            write_files(root, {f"tree.{kind}": packed(kind, files)})
+            assert meaning(f"{root}/tree.{kind}") == expected, kind
 
 
 class Killed(BaseException):

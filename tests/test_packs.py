@@ -62,7 +62,7 @@ def test_captions_stay_aligned_after_a_broken_image(cli):
     status, _, err = cli("encode", "s.tar", "-o", "pack", "--pack")
     assert status == 1 and "s.tar/1.png" in err and "escape.png" in err
     captions = {sample["name"]: sample["caption"] for sample in vqtok.TokenDataset("pack")}
-    assert captions == {"0.png": "zero", "2.png": "7", "3.left.png": "{}", "4.png": ""}
+    assert captions == {"0.png": "zero", "2.png": "", "3.left.png": "", "4.png": ""}
 
 
 @pytest.mark.parametrize("length", [700, 1536])

@@ -1,5 +1,6 @@
-"""What 0.1.0 wrote still opens. The files in released/ are never regenerated."""
+"""What 0.1.0 and 0.2.0 wrote still opens. The files in released*/ are never regenerated."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,39 @@ OUTPUTS = {"folder": (), "bare": ("--bare",), "pack": ("--pack", "--shard-size",
 @pytest.fixture(autouse=True)
 def _released():
     shutil.copytree(RELEASED, ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASED.with_name("released-0.2"), "0.2")
+
+
+def splits_and_labels(pack):
+    found = {}
+    for split in vqtok.info(pack)["splits"]:
+        found |= {s["name"]: [split, s["label"]] for s in vqtok.TokenDataset(pack, split=split)}
+    return found
+
+
+@pytest.mark.parametrize("name", ["flat", "classes", "shards", "table"])
+def test_a_pack_of_0_2_keeps_its_captions_labels_splits_and_fields(cli, name):
+    pack, expected = f"0.2/{name}.pack", json.loads(Path("0.2/splits-and-labels.json").read_text())
+    before = {s["name"]: (s["caption"], s["fields"]) for s in vqtok.TokenDataset(pack, fields=True)}
+    for _ in range(3):
+        assert splits_and_labels(pack) == expected[name]
+        for sample in vqtok.TokenDataset(pack, fields=True):
+            caption, fields = before[sample["name"]]
+            assert sample["caption"] == caption and "{" not in caption
+            assert all(sample["fields"][key] == text for key, text in fields.items())
+        assert cli.json("encode", f"0.2/{name}", "-o", pack, "--pack")["encoded"] == 0
+
+
+def test_an_option_overrules_what_0_2_guessed(cli):
+    cli.ok("encode", "0.2/classes", "-o", "0.2/classes.pack", "--pack", "--layout", "{split}/**")
+    assert {label for _, label in splits_and_labels("0.2/classes.pack").values()} == {-1}
+
+
+def test_a_run_of_0_2_resumes_with_every_split_that_it_began_with(cli):
+    np.savez("0.2/classes/later.npz", np.zeros((2, 8, 8, 3), np.uint8))
+    for steps in (3, 4):
+        result = cli.json("train", "0.2/classes", "-o", "0.2/run", "--resume", "--steps", steps)
+        assert (result["steps"], result["images"]) == (steps, 3)
 
 
 @pytest.mark.parametrize("model", [(), ("-m", "f8")])

@@ -1,4 +1,4 @@
-"""Parquet, metadata tables and class folders."""
+"""Parquet and Arrow files, and metadata tables."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from conftest import captions, picture_bytes, tar_bytes, tiny_recipe, torchrun, write_files
+from conftest import captions, picture_bytes, tiny_recipe, torchrun, write_files
 
 import vqtok
 
@@ -121,11 +121,12 @@ def test_ambiguous_columns_are_asked_about(cli):
     table = {"left": data[0], "right": data[1], "text": ["a"], "caption": [["b", "c"]]}
     pq.write_table(pa.table(table | {"fine_label": [5], "coarse_label": [2]}), "a.parquet")
     line = ["encode", "a.parquet", "-o", "k", "--pack"]
-    for option, column in (("image", "right"), ("caption", "caption"), ("label", "fine_label")):
+    for option, column in (("image", "right"), ("caption", "caption")):
         assert f"--{option}-field" in cli.refuses(*line, status=2)
         assert "has no" in cli.refuses(*line, f"--{option}-field", "nope", status=2)
         line += [f"--{option}-field", column]
-    cli.ok(*line)
+    assert cli.json(*line)["left_out"] == ["coarse_label", "fine_label", "left", "text"]
+    cli.ok(*line, "--label-field", "Fine Label", "--fields", "text")
     (sample,) = vqtok.TokenDataset("k", fields=True)
     assert (sample["caption"], sample["label"], sample["fields"]["text"]) == ("b", 5, "a")
 
@@ -175,33 +176,7 @@ def test_rows_without_pictures_and_pictures_without_rows_are_counted(cli):
     write_files("d", {"a.png": picture_bytes(), "b.png": picture_bytes(), "metadata.jsonl": rows})
     result = cli.json("encode", "d", "-o", "k", "--pack")
     assert (result["captioned"], result["without_row"]) == (1, 1)
-    assert result["passed_over"] == {"row without a picture": 2, "repeated row": 1}
-
-
-@pytest.mark.parametrize(
-    ("folders", "classes", "found"),
-    [
-        ("10 2 B a/deep", ["10", "2", "B", "a"], [0, 1, 2, 3]),
-        ("wrap/cat wrap/dog", ["cat", "dog"], [0, 1]),
-        ("bus car train", ["bus", "car", "train"], [0, 1, 2]),
-        ("train/cat train/dog val/dog test", ["cat", "dog"], [0, 1, 1, -1]),
-        ("train/n1/images train/n2/images val/images", ["n1", "n2"], [0, 1, -1]),
-        ("seg_train/cat seg_train/dog seg_test/cat", ["cat", "dog"], [0, 1, 0]),
-        ("bullet_train test_tube tram", ["bullet_train", "test_tube", "tram"], [0, 1, 2]),
-        ("train/cat val/dog extra", ["cat", "dog"], [0, 1, -1]),
-        ("train/cat train/dog unlabeled", ["cat", "dog"], [0, 1, -1]),
-        ("extra large", ["extra", "large"], [0, 1]),
-        ("wrap wrap/cat wrap/dog", ["cat", "dog"], [-1, 0, 1]),
-        ("photos", [], [-1]),
-    ],
-)
-@pytest.mark.parametrize("zipped", [False, True])
-def test_class_folders_are_numbered_as_imagefolder_does(tiny, folders, classes, found, zipped):
-    names = [f"{folder}/a.png" for folder in folders.split()]
-    source = write_files("d", dict.fromkeys(names, picture_bytes()))
-    source = shutil.make_archive("d", "zip", "d") if zipped else source
-    assert vqtok.encode_files(source, "k", model=tiny, pack=True).classes == classes
-    assert labels("k") == dict(zip(names, found, strict=True))
+    assert result["passed_over"] == {"row without a picture": 2}
 
 
 def test_a_new_class_renumbers_and_an_unreadable_one_keeps_its_number(cli):
@@ -234,7 +209,7 @@ def test_labels_as_spreadsheets_write_them(cli):
 
 
 def test_files_given_one_by_one_take_classes_only_from_folders_that_differ(cli):
-    names = ["train/cat/0.png", "train/cat/1.png", "val/dog/2.png"]
+    names = ["train/cat/0.png", "train/cat/1.png", "train/dog/3.png", "val/dog/2.png"]
     paths = [f"{write_files('alice', dict.fromkeys(names, picture_bytes()))}/{n}" for n in names]
     cli.ok("encode", *paths, "-o", "k", "--pack")
     assert labels("k", split="val") == {"2.png": 1}
@@ -253,17 +228,6 @@ def test_folders_without_pictures_change_no_label(cli):
         "cat",
         "dog",
     ]
-
-
-def test_archives_in_class_folders_take_that_class(cli):
-    write_files(
-        "d", {f"{name}/0.tar": tar_bytes({"0.png": picture_bytes()}) for name in ("cat", "dog")}
-    )
-    cli.ok("encode", "d", "-o", "k", "--pack")
-    assert list(labels("k").values()) == [0, 1]
-    assert "no caption field" in cli.refuses(
-        "encode", "d", "-o", "t", "--caption-field", "captoin", status=2
-    )
 
 
 def test_a_split_of_another_name_stays_out_of_train(cli):
@@ -299,15 +263,14 @@ def test_a_picture_that_parquet_names_is_stored_once_wherever_it_lies(tiny, fold
     pq.write_table(table, Path("d", folder, "t.parquet"), write_statistics=statistics)
     result = vqtok.encode_files("d", "k", model=tiny, pack=True)
     assert sorted(captions("k").values()) == ["", "a cup", "a saucer"]
-    assert result.passed_over == {"picture read through its table": 2}
+    assert result.passed_over == {}
 
 
 @pytest.mark.parametrize(
     ("columns", "cause"),
     [
-        ({"images": [[{"bytes": b"x", "path": "a.png"}]]}, "lists or records"),
+        ({"images": [{"left": b"x", "right": b"y"}]}, "records of files"),
         ({"image": [{"bytes": "text", "path": "a.png"}]}, "no column of pictures"),
-        ({"png": [b"x"], "at": pa.array([10**18], pa.timestamp("ms"))}, "valid parquet"),
     ],
 )
 def test_a_named_parquet_file_that_is_not_read_says_why(cli, columns, cause):

@@ -23,8 +23,8 @@ from conftest import (
 import vqtok
 from vqtok.models.autoencoder import to_levels
 from vqtok.models.file import read_model
-from vqtok.sources.sample import Selection
 from vqtok.sources.scan import Scan
+from vqtok.sources.selection import Selection
 from vqtok.stats.log import read_log
 from vqtok.training.checkpoint import RunFolder
 from vqtok.training.data import TrainingData

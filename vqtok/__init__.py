@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vqtok.jobs.decode import decode_files as decode_files
     from vqtok.jobs.encode import encode_files as encode_files
     from vqtok.jobs.export import export as export
+    from vqtok.jobs.info import info as info
     from vqtok.jobs.stats import measure as measure
     from vqtok.models.catalog import bundled_models as bundled_models
     from vqtok.stats.report import write_report as write_report
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from vqtok.training.loop import train as train
     from vqtok.training.recipe import Recipe as Recipe
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "BucketSampler": "tokens.dataset",
@@ -40,6 +41,7 @@ _MODULES = {
     "decode_files": "jobs.decode",
     "encode_files": "jobs.encode",
     "export": "jobs.export",
+    "info": "jobs.info",
     "load": "tokenizer",
     "load_tokens": "tokens.file",
     "measure": "jobs.stats",

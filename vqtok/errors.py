@@ -45,6 +45,18 @@ def reading(name: object) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def temporary_space(name: object, failure: type[Exception] = OSError) -> Iterator[None]:
+    """Blame the temp folder, and not the sound file whose contents are being set aside there."""
+    try:
+        yield
+    except failure as error:
+        raise VqtokError(
+            f"{name}: needs room in the temp folder ({cause_of(error)}). "
+            "Free some, or set TMPDIR to another folder."
+        ) from error
+
+
 def damaged(name: object, cause: str) -> VqtokError:
     return VqtokError(f"{name}: the file is damaged ({cause}). Restore it, or make it again.")
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from vqtok.cli import decode, encode, export, models, stats, train
+from vqtok.cli import decode, encode, export, info, models, stats, train
 from vqtok.cli.output import complain
 from vqtok.distributed import is_first_process
 from vqtok.errors import UsageError, VqtokError
@@ -25,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (encode, decode, stats, train, export, models):
+for module in (encode, decode, stats, train, export, info, models):
     app.command(epilog=module.EXAMPLES)(getattr(module, module.__name__.rpartition(".")[2]))
 
 

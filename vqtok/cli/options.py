@@ -45,8 +45,26 @@ Buckets = Annotated[
 ImageField = Annotated[
     str | None,
     typer.Option(
-        "--image-field", "--image-column", help="Which picture of a tar's sample, or column."
+        "--image-field", "--image-column", help="Which of a sample's pictures, or which column."
     ),
+]
+Layout = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="What paths mean, as in '{split}/{label}/*', or none."),
+]
+Tables = Annotated[
+    list[str] | None,
+    typer.Option("--table", metavar="FILE", help="Annotations: CSV, JSON lines, parquet or COCO."),
+]
+SplitField = Annotated[
+    str | None, typer.Option("--split-field", "--split-column", help="Where splits are.")
+]
+MinSize = Annotated[
+    int | None, typer.Option(min=0, help="Pass over pictures whose short side is under this.")
+]
+Limit = Annotated[int | None, typer.Option(min=1, help="Only the first N pictures.")]
+MaxFailures = Annotated[
+    int, typer.Option(min=0, help="Exit with status 0 if at most N pictures fail.")
 ]
 Realism = Annotated[
     float | None, typer.Option(help="From 0, faithful, to 1, sharp (default: the model's).")

@@ -13,7 +13,6 @@ import typer
 from rich.console import Console
 from rich.progress import (
     BarColumn,
-    MofNCompleteColumn,
     Progress,
     ProgressColumn,
     TextColumn,
@@ -24,7 +23,7 @@ from vqtok.distributed import is_first_process
 
 if TYPE_CHECKING:
     from vqtok.jobs.decode import DecodeResult
-    from vqtok.jobs.encode import EncodeResult
+    from vqtok.jobs.encode_result import EncodeResult
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -61,7 +60,13 @@ def as_json_text(result: Any) -> str:
 
 
 def conclude(
-    result: Any, show: Callable[[], None], *, as_json: bool, quiet: bool, failed: Sequence[str] = ()
+    result: Any,
+    show: Callable[[], None],
+    *,
+    as_json: bool,
+    quiet: bool,
+    failed: Sequence[str] = (),
+    tolerated: int = 0,
 ) -> None:
     """Print a command's result, then what failed on the way, and set the exit status."""
     if not is_first_process():
@@ -73,8 +78,13 @@ def conclude(
     sys.stdout.flush()
     for message in failed:
         complain(message)
-    if failed:
+    if len(failed) > tolerated:
         raise typer.Exit(1)
+
+
+def tolerance(max_failures: int, failed_inputs: int) -> int:
+    """--max-failures counts pictures, and a failed archive or folder may hide any number."""
+    return 0 if failed_inputs else max_failures
 
 
 def counted(count: int, noun: str) -> str:
@@ -95,6 +105,10 @@ def job_summary(done: int, verb: str, result: "EncodeResult | DecodeResult") -> 
 def listed(counts: Mapping[str, int], most: int = 8) -> str:
     parts = [f"{kind} ({count:,})" for kind, count in counts.items()]
     return ", ".join(parts[:most]) + f" and {len(parts) - most} more kinds" * (len(parts) > most)
+
+
+def named(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join([*names[:most], *(["…"] if len(names) > most else [])])
 
 
 def show_inputs(passed_over: Mapping[str, int], picture_fields: Mapping[str, int]) -> None:
@@ -127,11 +141,14 @@ def log_lines(*, quiet: bool, every: float = 30.0) -> Callable[[str], None]:
 @contextmanager
 def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], None]]:
     """Yields a callback that takes the images done and their total."""
+    from vqtok.sources.scan import Estimate
+
     rate = TextColumn("{task.fields[rate]:,.1f} images/s")
-    columns = (TextColumn(verb), BarColumn(), MofNCompleteColumn(), rate, TimeRemainingColumn())
+    count = TextColumn("{task.fields[count]}")
+    columns = (TextColumn(verb), BarColumn(), count, rate, TimeRemainingColumn())
     log, began = log_lines(quiet=quiet or not is_first_process()), time.monotonic()
     with progress_bar(*columns, quiet=quiet) as bar:
-        task = bar.add_task("", total=None, rate=0.0)
+        task = bar.add_task("", total=None, rate=0.0, count="")
 
         shown = 0.0
 
@@ -141,7 +158,8 @@ def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], N
                 return
             shown = time.monotonic()
             per_second = done / max(time.monotonic() - began, 1e-3)
-            bar.update(task, completed=done, total=total, rate=per_second)
-            log(f"{verb} {done:,}/{total:,}, {per_second:,.1f} images/s")
+            count = f"{done:,} of {'about ' if isinstance(total, Estimate) else ''}{total:,}"
+            bar.update(task, completed=done, total=total, rate=per_second, count=count)
+            log(f"{verb} {count}, {per_second:,.1f} images/s")
 
         yield update

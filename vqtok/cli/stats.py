@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from vqtok.cli import options
-from vqtok.cli.output import as_json_text, conclude, counted, image_progress, notice, say
+from vqtok.cli.output import as_json_text, conclude, counted, image_progress, notice, say, tolerance
 from vqtok.distributed import is_first_process, is_launched
 from vqtok.errors import UsageError
 from vqtok.limits import MAX_PIXELS
@@ -49,6 +49,13 @@ def stats(
     filter: options.Filter = "lanczos",
     buckets: options.Buckets = False,
     image_field: options.ImageField = None,
+    split: Annotated[str | None, typer.Option(help="Only this split, such as validation.")] = None,
+    layout: options.Layout = None,
+    tables: options.Tables = None,
+    split_field: options.SplitField = None,
+    min_size: options.MinSize = None,
+    limit: options.Limit = None,
+    max_failures: options.MaxFailures = 0,
     background: options.Background = "white",
     frame: options.Frame = 1,
     max_pixels: options.MaxPixels = MAX_PIXELS,
@@ -89,6 +96,12 @@ def stats(
             filter=filter,
             buckets=buckets,
             image_field=image_field,
+            split=split,
+            layout=layout,
+            tables=tables,
+            split_field=split_field,
+            min_size=min_size,
+            limit=limit,
             background=background,
             frame=frame,
             max_pixels=max_pixels,
@@ -118,4 +131,11 @@ def stats(
         if result.replaced:
             say(f"Replaced {counted(result.replaced, 'saved picture')}")
 
-    conclude(figures, show_all, as_json=as_json, quiet=quiet, failed=result.failed)
+    conclude(
+        figures,
+        show_all,
+        as_json=as_json,
+        quiet=quiet,
+        failed=result.failed,
+        tolerated=tolerance(max_failures, result.failed_inputs),
+    )

@@ -16,6 +16,7 @@ from vqtok.cli.output import (
     progress_bar,
     say,
     show_inputs,
+    tolerance,
     warn,
 )
 from vqtok.distributed import is_launched
@@ -33,7 +34,7 @@ EXAMPLES = options.examples(
 
 def train(
     inputs: Annotated[
-        list[Path], typer.Argument(help="Images, folders, tars, zips, parquet or .npy files.")
+        list[Path], typer.Argument(help="Images, folders, tars, zips, parquet files or arrays.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The run folder.")] = Path("run"),
     config: Annotated[Path | None, typer.Option(help="A TOML recipe; flags override it.")] = None,
@@ -50,6 +51,11 @@ def train(
         typer.Option(metavar="NAME", help="For --size: lanczos, bicubic, bilinear or adm."),
     ] = None,
     image_field: options.ImageField = None,
+    layout: options.Layout = None,
+    tables: options.Tables = None,
+    split_field: options.SplitField = None,
+    min_size: options.MinSize = None,
+    max_failures: options.MaxFailures = 0,
     objective: Annotated[
         Literal["distortion", "realism"] | None,
         typer.Option(help="realism sharpens, with LPIPS and discriminators."),
@@ -138,6 +144,10 @@ def train(
             inputs,
             output,
             recipe,
+            layout=layout,
+            tables=tables,
+            split_field=split_field,
+            min_size=min_size,
             start_from=start_from,
             resume=resume,
             force=force,
@@ -149,7 +159,8 @@ def train(
         )
     if result:
         conclude(asdict(result), lambda: _show(result), as_json=as_json, quiet=quiet)
-        if result.skipped:  # each was named when it was met
+        # Each was named when it was met.
+        if len(result.skipped) > tolerance(max_failures, result.failed_inputs):
             raise typer.Exit(1)
 
 
@@ -163,7 +174,10 @@ def _parse_levels(text: str) -> tuple[int, ...]:
 def _show(result: "TrainingResult") -> None:
     figures = result.validation
     say(f"{result.model}: {counted(result.steps, 'step')} in {result.seconds / 60:.1f} min")
-    images = counted(figures["images"], "held-out image" if result.held_out else "training image")
+    kind = (
+        "validation" if result.validation_split else "held-out" if result.held_out else "training"
+    )
+    images = counted(figures["images"], f"{kind} image")
     if before := result.before:
         say(f"  {images}, before: {_quality(before)}")
         say(f"  {images}, after:  {_quality(figures)}")

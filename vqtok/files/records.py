@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -100,6 +100,16 @@ def open_safetensors(path: Path) -> Iterator[tuple[Any, str | None]]:
         ) from error
     with file:
         yield file, (file.metadata() or {}).get(METADATA_KEY)
+
+
+def kind_of_file(path: Path) -> str | None:
+    """What a safetensors file says that it is."""
+    with (
+        suppress(VqtokError, ValueError, LookupError, TypeError),
+        open_safetensors(path) as (_, text),
+    ):
+        return json.loads(text or "")["kind"]
+    return None
 
 
 def locate_tensors(path: Path) -> dict[str, ArrayPlace]:

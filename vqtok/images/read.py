@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from vqtok.errors import VqtokError, reading
 from vqtok.images import containers, resize
+from vqtok.images.arrays import check_image_array
 from vqtok.images.colour import CodePoints, to_srgb
 from vqtok.images.opening import decoding, open_image
 from vqtok.images.options import Filter, ReadOptions, Size
@@ -119,20 +120,12 @@ def read_picture(
             content.seek(position)
 
 
-def check_image_array(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Accept one grey, RGB or RGBA image, and refuse whatever would need a guess."""
-    if dtype != np.uint8:
-        raise VqtokError(
-            f"{name}: image arrays must be uint8, since {dtype} has no agreed range. "
-            "Scale it to 0..255 and convert it; tokens go to decode."
-        )
-    if not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))):
-        raise VqtokError(
-            f"{name}: an image of shape {shape} is ambiguous. Put 1, 3 or 4 channels last: "
-            "(H, W, C), or (N, H, W, C) for many images in a .npy file."
-        )
-    if 0 in shape:
-        raise VqtokError(f"{name}: has no pixels. The smallest image is 1x1.")
+def short_side(content: bytes | np.ndarray, name: object) -> int:
+    """From the header alone."""
+    if isinstance(content, np.ndarray):
+        return min(content.shape[:2])
+    with decoding(name, MAX_PIXELS):
+        return min(open_image(content, name).size)
 
 
 def _read_bytes(data: bytes, options: ReadOptions, name: object, seed: str) -> Picture:

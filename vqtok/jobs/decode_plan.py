@@ -124,7 +124,6 @@ class Plan:
             decoder, offset = self._decoder_for(stored), self.options.offset
             size = stored.size(decoder.tokenizer.stride)
             try:
-                _refuse_pixels(stored)
                 check_pixels(stored.place, *size, self.options.max_pixels)
                 if stored.origin:
                     decoder.tokenizer.check_origin(
@@ -193,12 +192,3 @@ class Plan:
                 if grid.shape == task.grid.shape and (grid == task.grid).mean() > _ORIGINAL_SHARE:
                     return True
         return False
-
-
-def _refuse_pixels(stored: StoredTokens) -> None:
-    grids = stored.grids
-    if grids.dtype == np.uint8 and grids.ndim == 3 and grids.shape[2] in (3, 4):
-        raise VqtokError(
-            f"{stored.place}: a uint8 array of shape {grids.shape} looks like an image. "
-            "Give it to encode; if these are tokens, save them as int64."
-        )

@@ -3,8 +3,7 @@
 import time
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vqtok.distributed import joined
@@ -12,67 +11,25 @@ from vqtok.errors import VqtokError
 from vqtok.files.atomic import UnusableName
 from vqtok.files.lock import owning
 from vqtok.images.options import Filter, ReadOptions, Size
-from vqtok.jobs.encode_output import open_output, tokenizer_for
+from vqtok.jobs.dry_run import preview
+from vqtok.jobs.encode_output import kept_meaning, open_output, selection_for, tokenizer_for
+from vqtok.jobs.encode_result import AnnotationCounts, EncodeResult
 from vqtok.jobs.encoding import BatchEncoder, QualitySample
 from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
-from vqtok.sources.fields import caption_in
+from vqtok.sources.annotation import Annotation
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
-from vqtok.sources.labels import Label, number_classes
-from vqtok.sources.sample import Selection
+from vqtok.sources.labels import number_classes
 from vqtok.sources.scan import Scan
+from vqtok.sources.selection import Names, Selection, listed
 from vqtok.stats.summary import bits_per_pixel
 from vqtok.stats.usage import CodebookUsage
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.loose import LooseOutput
 from vqtok.tokens.output import Output, Refusal
-
-_COUNTS = ("encoded", "unchanged", "multi_frame", "captioned")
-_CHANGES = ("replaced", "updated", "renamed", "orphaned", "dropped")
-
-
-@dataclass(frozen=True)
-class EncodeResult:
-    """Token figures cover the unchanged images too. `psnr` is the mean of `measured` images."""
-
-    output: Path | None  # None when several files were written beside their images
-    model: str
-    images: int
-    encoded: int
-    unchanged: int
-    failed: list[str]
-    passed_over: dict[str, int]
-    # What became of samples that were stored before.
-    replaced: int
-    updated: int
-    renamed: int
-    orphaned: int
-    dropped: int
-    # What was stored with the images.
-    captioned: int
-    labelled: int
-    classes: list[str]
-    splits: dict[str, int]
-    stored: dict[str, int]
-    field_files: int
-    without_row: int
-    picture_fields: dict[str, int]
-    multi_frame: int
-    size: Size | None
-    filter: Filter | None
-    views: int
-    seconds: float
-    tokens: int
-    codebook_size: int
-    codes_used: int
-    bits_per_pixel: float | None
-    psnr: float | None
-    realism: float
-    measured: int
-    picture: dict[str, Any] | None  # for a single file: size, grid and frame
 
 
 @dataclass
@@ -81,8 +38,7 @@ class _Tally:
 
     usage: CodebookUsage
     counts: Counter[str] = field(default_factory=Counter)
-    stored: Counter[str] = field(default_factory=Counter)
-    labels: Counter[tuple[Label, str | None]] = field(default_factory=Counter)
+    annotations: AnnotationCounts = field(default_factory=AnnotationCounts)
     psnr_sum: float = 0.0
     last: TokenInfo | None = None
 
@@ -91,10 +47,7 @@ class _Tally:
         counts["encoded" if is_new else "unchanged"] += 1
         counts["pixels"] += len(encoded.grids) * info.width * info.height
         counts["multi_frame"] += info.source.frames > 1
-        if info.texts:
-            counts["captioned"] += bool(caption_in(info.texts))
-            self.stored.update(info.texts.keys())
-        self.labels[info.label, info.split] += 1
+        self.annotations.add(Annotation(info.texts, info.label, info.split))
         self.usage.add(encoded.grids)
         self.last = info
 
@@ -116,10 +69,17 @@ def encode_files(
     background: str = "white",
     frame: int = 1,
     max_pixels: int = MAX_PIXELS,
+    layout: Names | None = None,
+    tables: Inputs | None = None,
     image_field: str | None = None,
     caption_field: str | None = None,
     label_field: str | None = None,
-    store_json: bool = False,
+    split_field: str | None = None,
+    fields: Names | None = None,
+    store_json: bool | None = None,
+    min_size: int | None = None,
+    limit: int | None = None,
+    dry_run: bool = False,
     metrics: bool | None = None,
     force: bool = False,
     device: str = "auto",
@@ -133,11 +93,33 @@ def encode_files(
     """
     options = ReadOptions(size, filter, background, frame, max_pixels, buckets, flip, crops)
     paths = input_paths(inputs)
-    target = encode_target(paths, output, format, options, shard_size, bare=bare, pack=pack)
-    # Only data sets carry captions. A lone photo's stay beside it.
-    fields = target.folder is not None
-    selection = Selection(image_field, caption_field, label_field, store_json, fields)
-    scan = Scan(paths, selection, target.folder)
+    target = encode_target(
+        paths, output, format, options, shard_size, bare=bare, pack=pack, dry_run=dry_run
+    )
+    given = Selection(
+        listed(layout),
+        listed(tables),
+        image_field,
+        caption_field,
+        label_field,
+        split_field,
+        listed(fields, ","),
+        store_json,
+        min_size,
+    )
+    scan = Scan(paths, selection_for(given, target, dry_run=dry_run), target.folder, limit=limit)
+    result = EncodeResult(
+        output=target.folder,
+        dry_run=dry_run,
+        layout=list(scan.layout.patterns),
+        layout_inferred=scan.is_inferred,
+        size=options.size,
+        filter=options.filter if options.size else None,
+        views=options.views,
+    )
+    if dry_run:
+        preview(scan, result)
+        return result
     with ExitStack() as stack:
         team = stack.enter_context(joined(distributed))
         if target.folder:
@@ -150,42 +132,36 @@ def encode_files(
         team.gather(None)  # every rank has judged the output as it was
         quality = QualitySample(tokenizer, metrics, is_lone=not target.folder and len(paths) == 1)
         tallies = team.each(lambda: _fill(store, pipeline, tokenizer, quality))
-        outcome = pipeline.outcome()
+        result.failed, result.failed_inputs, account = pipeline.outcome()
+        result.set_account(account)
         if not any(tally.last for tally in tallies):
-            if not outcome["failed"]:
-                raise scan.nothing_found(outcome["passed_over"])
+            if not result.failed:
+                raise scan.nothing_found(result.passed_over)
             if not target.folder and len(paths) == 1:
-                raise VqtokError(outcome["failed"][0])
-        labels = {pair for tally in tallies for pair in tally.labels}
-        classes = number_classes(scan.account.declared_classes, labels)
-        store.finish(team, classes)
+                raise VqtokError(result.failed[0])
+        annotations = AnnotationCounts()
+        for tally in tallies:
+            annotations.merge(tally.annotations)
+        result.set_annotations(
+            annotations, number_classes(account.declared_classes, annotations.labels)
+        )
+        store.finish(team, result.classes)
         counts = sum([*(tally.counts for tally in tallies), *team.gather(store.changes)], Counter())
-    usage, known = CodebookUsage(tokenizer.codebook_size), set(classes)
+    usage = CodebookUsage(tokenizer.codebook_size)
     usage.counts += sum(tally.usage.counts for tally in tallies)
-    outcome.update({key: counts[key] for key in (*_COUNTS, *_CHANGES, "measured")})
-    splits: Counter[str] = Counter()
-    for (_, split), count in (pair for tally in tallies for pair in tally.labels.items()):
-        splits.update({split: count} if split else {})
     lone = store.files[0] if isinstance(store, LooseOutput) and len(paths) == 1 else None
-    return EncodeResult(
+    return replace(
+        result,
         output=target.folder or lone,
         model=tokenizer.name,
-        images=counts["encoded"] + counts["unchanged"],
-        **outcome,
-        labelled=sum(
-            count
-            for tally in tallies
-            for (label, _), count in tally.labels.items()
-            if isinstance(label, int) or label in known
-        ),
-        classes=classes,
-        splits=dict(sorted((+splits).items())),
-        stored=dict(sum((tally.stored for tally in tallies), Counter())),
-        field_files=scan.account.field_files,
-        without_row=scan.account.without_row,
-        size=options.size,
-        filter=options.filter if options.size else None,
-        views=options.views,
+        encoded=counts["encoded"],
+        unchanged=counts["unchanged"],
+        replaced=counts["replaced"],
+        updated=counts["updated"],
+        renamed=counts["renamed"],
+        orphaned=counts["orphaned"],
+        dropped=counts["dropped"],
+        multi_frame=counts["multi_frame"],
         seconds=time.monotonic() - began,
         tokens=usage.tokens,
         codebook_size=tokenizer.codebook_size,
@@ -193,6 +169,7 @@ def encode_files(
         bits_per_pixel=bits_per_pixel(usage.tokens, tokenizer.codebook_size, counts["pixels"]),
         psnr=sum(t.psnr_sum for t in tallies) / counts["measured"] if counts["measured"] else None,
         realism=tokenizer.realism,
+        measured=counts["measured"],
         picture=_describe(tallies[0].last) if lone and tallies[0].last else None,
     )
 
@@ -207,9 +184,12 @@ def _fill(
         if reading.problem:
             kept = store.keep(number, sample)
             # A class keeps its number even if none of its pictures can be read.
-            tally.labels[kept.label if kept else sample.label, sample.split] += 0
+            tally.annotations.labels[kept.label if kept else sample.label, sample.split] += 0
             continue
-        fields = {"texts": reading.texts, "label": reading.label, "split": sample.split}
+        annotation = reading.annotation
+        if pipeline.scan.selection.inherited is not None and (old := store.earlier(sample.name)):
+            annotation = kept_meaning(annotation, old, pipeline.scan.selection)
+        fields = annotation._asdict()
         if reading.picture and made:
             encoded = Encoded(
                 made.grids, describe(reading.picture, sample.name, reading.digest, **fields)

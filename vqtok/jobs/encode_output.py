@@ -3,9 +3,11 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from vqtok.errors import VqtokError
+from vqtok.errors import UsageError, VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.jobs.targets import EncodeTarget
 from vqtok.models.catalog import (
@@ -17,15 +19,19 @@ from vqtok.models.catalog import (
     recorded_model,
 )
 from vqtok.models.file import ModelInfo, read_model_info
-from vqtok.sources.kinds import is_container
+from vqtok.sources.annotation import Annotation, caption_in
+from vqtok.sources.folders import is_container
+from vqtok.sources.recorded import record_of, with_recorded
 from vqtok.sources.scan import Scan
+from vqtok.sources.selection import Selection
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.tokens.collection import MODEL_FILE, Collection, read_collection
 from vqtok.tokens.file import TOKEN_SUFFIXES
-from vqtok.tokens.folder import FolderOutput
-from vqtok.tokens.info import Preprocessing
+from vqtok.tokens.folder import FolderOutput, described_files
+from vqtok.tokens.info import Preprocessing, TokenInfo
 from vqtok.tokens.loose import LooseOutput
 from vqtok.tokens.output import Output
+from vqtok.tokens.pack import Pack
 from vqtok.tokens.pack_output import PackOutput
 
 
@@ -45,13 +51,48 @@ def tokenizer_for(
     return load(paths[0], device)
 
 
+def selection_for(given: Selection, target: EncodeTarget, *, dry_run: bool) -> Selection:
+    """An output's own options fill in for those that were not given."""
+    if target.folder is None:
+        pictures = Selection(image_field=given.image_field, min_size=given.min_size)
+        if given != pictures and not dry_run:
+            raise UsageError(
+                "Captions, labels and fields are stored only in a folder or a pack. Name one, as "
+                "in -o tokens/, or leave those options out."
+            )
+        return given if dry_run else replace(given, reads="pictures")
+    if not (found := read_collection(target.folder)):
+        return given
+    if found.selection is not None:
+        return with_recorded(given, found.selection, target.folder)
+    fields = set(found.fields)
+    if found.layout != "pack":
+        fields = {field for _, info in described_files(target.folder) for field in info.texts}
+    elif not found.inputs:  # version 1 did not list its fields
+        with suppress(VqtokError):
+            fields = {field for sample in Pack(target.folder) for field in sample.info.texts}
+    inherited = (field.removeprefix("original.") for field in fields - {"txt"})
+    return replace(given, inherited=tuple(sorted(inherited)))
+
+
+def kept_meaning(new: Annotation, old: TokenInfo, selection: Selection) -> Annotation:
+    """An output from before options were recorded keeps whatever no option now states."""
+    texts, label, split = new
+    if not (caption_in(texts) or selection.caption_field) and (caption := caption_in(old.texts)):
+        texts = texts | {"txt": caption}
+    if selection.layout is None:
+        label = old.label if label is None and not selection.label_field else label
+        split = split if selection.split_field else old.split or split
+    return Annotation(texts, label, split)
+
+
 def open_output(
     scan: Scan, target: EncodeTarget, tokenizer: Tokenizer, options: ReadOptions, *, force: bool
 ) -> Output:
     if target.folder is None:
         inputs = [*scan.paths, tokenizer.path]
         protected = [path for path in inputs if path and path.suffix.lower() in TOKEN_SUFFIXES]
-        samples = list(scan)
+        samples = list(scan.again())
         if len(samples) == 1 and samples[0].problem:
             raise VqtokError(samples[0].problem)
         return LooseOutput(
@@ -65,6 +106,7 @@ def open_output(
         codebook_size=tokenizer.codebook_size,
         preprocessing=Preprocessing.of(options),
         inputs=_hash_of_places(scan.paths),
+        selection=record_of(scan, folder),
     )
     found = read_collection(folder)
     if target.layout != "pack":
@@ -76,7 +118,7 @@ def open_output(
             f"{folder}: has another decoder than {info.name}'s, for the same tokens. "
             "Leave -m out to keep it, or pass --force to replace it."
         )
-    store.check_inputs(scan.again())
+    store.check_inputs(scan.again(pictures=False))
     return store
 
 

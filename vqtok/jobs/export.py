@@ -13,7 +13,7 @@ from vqtok.files.atomic import atomic_path, check_output, write_bytes
 from vqtok.files.lock import owning, settled
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
-from vqtok.sources.fields import caption_in
+from vqtok.sources.annotation import caption_in
 from vqtok.sources.inputs import PathLike, input_paths
 from vqtok.sources.labels import SPLITS
 from vqtok.tokens.pack import Pack
@@ -112,7 +112,7 @@ def _row_groups(pack: Pack, positions: range | np.ndarray) -> Iterator[list[dict
             "rows": grids.shape[1],
             "columns": grids.shape[2],
             "name": _valid(encoded.name),
-            "caption": _valid(caption_in(info.texts, or_else=True)),
+            "caption": _valid(caption_in(info.texts)),
             "label": pack.label_of(info),
             "split": info.split or SPLITS[0],
         }

@@ -71,7 +71,7 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
     ]
     if scoring.against:
         result.counterparts = Counterparts(Path(scoring.against), pipeline.options)
-        result.counterparts.check(filter(_is_original, pipeline.scan.again()))
+        result.counterparts.check(filter(_is_original, pipeline.scan.again(pictures=False)))
         name = Path(scoring.against).resolve().name
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
     lpips = load_lpips("--lpips", scoring.on_notice).to(device) if scoring.lpips else None
@@ -127,7 +127,9 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
             result.saved = [scoring.folder / _as_folder_name(n) for n in names]
             result.replaced = team.first(lambda: _clear(result.saved, result.inputs, scoring.force))
         numbers, parts, multi_frames, unsaved = zip(*team.each(score_mine), strict=True)
-    vars(result).update(pipeline.outcome())
+    result.failed, result.failed_inputs, account = pipeline.outcome()
+    result.passed_over = dict(account.passed_over.most_common())
+    result.picture_fields = dict(+account.picture_fields)
     result.failed += [message for messages in unsaved for message in messages]
     result.multi_frame = sum(multi_frames)
     order = np.argsort(np.concatenate(numbers))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Literal
 
 from vqtok.distributed import joined
@@ -13,8 +14,8 @@ from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, name_of
 from vqtok.models.file import check_realism, read_model, read_model_info
 from vqtok.sources.inputs import Inputs, PathLike, input_names, input_paths
-from vqtok.sources.sample import Selection
 from vqtok.sources.scan import Scan
+from vqtok.sources.selection import Names, Selection, listed
 from vqtok.stats.log import LOG_FILE, read_log
 from vqtok.stats.measurement import Measurement, told_apart
 from vqtok.stats.summary import Statistics
@@ -42,6 +43,12 @@ def measure(
     frame: int = 1,
     max_pixels: int = MAX_PIXELS,
     image_field: str | None = None,
+    split: str | None = None,
+    layout: Names | None = None,
+    tables: Inputs | None = None,
+    split_field: str | None = None,
+    min_size: int | None = None,
+    limit: int | None = None,
     force: bool = False,
     device: str = "auto",
     workers: int | None = None,
@@ -56,7 +63,20 @@ def measure(
     named = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
     said = kind or ("tokens" if shape or offset else "images" if against else None)
     result = Measurement(said if said and paths else subject_of(paths), paths, options)
-    for_images = lpips or save or against or image_field or realism is not None
+    selection = Selection(
+        listed(layout),
+        listed(tables),
+        image_field,
+        split_field=split_field,
+        min_size=min_size,
+        reads="splits" if split else "pictures",
+    )
+    if not split and (layout or tables or split_field):
+        raise UsageError("--layout, --table and --split-field tell stats the splits. Add --split.")
+    if result.subject in ("run", "model") and (split or limit):
+        raise UsageError("--split and --limit choose among images or tokens. Give stats some.")
+    chooses = image_field or layout or tables or split_field or min_size
+    for_images = lpips or save or against or chooses or realism is not None
     if result.subject != "images" and (for_images or options != ReadOptions(max_pixels=max_pixels)):
         raise UsageError(
             f"{paths[0] if paths else 'stats'}: has no images, which options such as --size, "
@@ -65,7 +85,9 @@ def measure(
     if against and (save or (realism is not None and not named)):
         raise UsageError("--against scores pictures as they are. Leave --save and --realism out.")
     if result.subject == "tokens":
-        _count_tokens(result, TokenModels(named), GridOptions(shape, offset, max_pixels))
+        _count_tokens(
+            result, TokenModels(named), GridOptions(shape, offset, max_pixels, split), limit
+        )
     elif result.subject == "run":
         for path, name in zip(paths, input_names(paths), strict=True):
             result.logs[name] = read_log(path / LOG_FILE)
@@ -80,7 +102,7 @@ def measure(
             from vqtok.jobs.scoring import Scoring, score_images  # the other subjects need no torch
 
             scoring = Scoring(files, realism, lpips, against, save, force, device, on_notice)
-            result.scan = Scan(paths, Selection(image_field, fields=False), scoring.folder)
+            result.scan = Scan(paths, selection, scoring.folder, split=split, limit=limit)
             with joined(distributed) as team:
                 score_images(
                     result, Pipeline(result.scan, options, workers, on_progress, team), scoring
@@ -94,12 +116,14 @@ def measure(
     return result
 
 
-def _count_tokens(result: Measurement, models: TokenModels, options: GridOptions) -> None:
+def _count_tokens(
+    result: Measurement, models: TokenModels, options: GridOptions, limit: int | None
+) -> None:
     groups: dict[str, Statistics] = {}  # by fingerprint
     bare: Statistics | None = None  # the group of the model that was named for bare grids
     passed_over: Counter[str] = Counter()
     failed: dict[str, None] = {}
-    for stored in find_tokens(result.inputs, options, passed_over):
+    for stored in islice(find_tokens(result.inputs, options, passed_over), limit):
         if isinstance(stored, VqtokError):
             failed[str(stored)] = None
             continue
@@ -122,6 +146,10 @@ def _count_tokens(result: Measurement, models: TokenModels, options: GridOptions
         for number, grid in enumerate(stored.batch):
             name = stored.name if stored.grids.ndim == 2 else f"{stored.name}/{number:06}"
             statistics.add(name, size, grid[None].astype("i8") - options.offset)
+    if options.split and not (groups or failed):
+        raise UsageError(
+            f"{result.inputs[0]}: has no tokens of the split {options.split}. Correct --split."
+        )
     result.measured = list(groups.values())
     result.failed, result.passed_over = list(failed), dict(passed_over)
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.files.npy import locate_array
-from vqtok.sources.array import is_meant_as_pictures
+from vqtok.images.arrays import has_channels, is_meant_as_pictures, is_surely_pictures
 from vqtok.sources.inputs import walk
-from vqtok.sources.kinds import CONTAINER_SUFFIXES
-from vqtok.sources.names import PICTURE_SUFFIXES
+from vqtok.sources.names import CONTAINER_SUFFIXES, PICTURE_SUFFIXES
 from vqtok.sources.sample import suffix_of
 from vqtok.stats.log import LOG_FILE
 from vqtok.stats.measurement import Subject
@@ -58,12 +57,9 @@ def _subject(path: Path) -> Subject:
 
 def _array_subject(path: str | Path) -> Subject:
     array = locate_array(path)
-    has_channels = len(array.shape) == 3 and array.shape[2] in (1, 3, 4)
-    if (has_channels or len(array.shape) > 3) and (
-        array.dtype == np.uint8 or array.dtype.kind == "f"
-    ):
+    if is_surely_pictures(array):
         return "images"
-    if has_channels or (array.dtype == np.uint8 and len(array.shape) > 1):
+    if has_channels(array) or (array.dtype == np.uint8 and len(array.shape) > 1):
         raise UsageError(
             f"{path}: a {array.dtype} array of shape {array.shape} could be images or tokens. "
             "Say which: --as images or --as tokens."

@@ -10,8 +10,8 @@ from vqtok.files.lock import settled
 from vqtok.images.opening import IMAGE_SUFFIXES
 from vqtok.images.options import ReadOptions
 from vqtok.images.write import check_picture_format
+from vqtok.sources.folders import is_container
 from vqtok.sources.inputs import PathLike
-from vqtok.sources.kinds import is_container
 from vqtok.tokens.collection import Layout
 from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix
 
@@ -38,6 +38,7 @@ def encode_target(
     *,
     bare: bool,
     pack: bool,
+    dry_run: bool = False,
 ) -> EncodeTarget:
     if pack and (bare or format):
         raise UsageError("--pack has a format of its own. Leave out --bare and --format.")
@@ -46,7 +47,7 @@ def encode_target(
     if shard_size is not None and shard_size < 1:
         raise UsageError("--shard-size must be at least 1.")
     needs_folder = pack or any(map(is_container, paths))
-    if output is None and needs_folder:
+    if output is None and needs_folder and not dry_run:
         raise UsageError(f"{paths[0]}: its tokens need a folder. Name one, as in -o tokens/.")
     file, folder = _split_output(output, TOKEN_SUFFIXES, many=needs_folder or len(paths) > 1)
     suffix = _chosen_suffix(file, format, "npy")

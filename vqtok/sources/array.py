@@ -1,43 +1,48 @@
-"""A uint8 .npy array: one image, or a stack of them."""
+"""uint8 .npy arrays: one image, or a stack of them."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from vqtok.files.npy import ArrayPlace, locate_array
-from vqtok.images.read import check_image_array
-from vqtok.sources.sample import Content, Context, Pixels, Sample
+from vqtok.errors import VqtokError
+from vqtok.files.npy import ArrayPlace
+from vqtok.images.arrays import check_image_array
+from vqtok.limits import MAX_MEMBER_BYTES
+from vqtok.sources.listing import Listing
+from vqtok.sources.sample import Content, Pixels
 
 
-def samples(path: str, context: Context) -> Iterator[Sample]:
+def picture(listing: Listing, member: int) -> Content:
+    array = listing.array(member)
+    check_image_array(listing.place(member), array.shape, array.dtype)
+    return next(_parts(listing, member, array, 1))
+
+
+def stack(listing: Listing, member: int) -> Iterator[Content]:
     """The rows of an (N, H, W, C) array."""
-    place = locate_array(path)
-    shape = place.shape[1:]
-    check_image_array(path, shape, place.dtype)
+    array = listing.array(member)
+    check_image_array(listing.place(member), array.shape[1:], array.dtype)
+    if array.order == "C":
+        yield from _parts(listing, member, array._replace(shape=array.shape[1:]), array.shape[0])
+        return
     # The rows of a Fortran array are scattered through the file.
-    whole = place.load(path) if place.order == "F" else None
-    for row in range(place.shape[0]):
-        content: Content
-        if whole is None:
-            start = place.offset + row * math.prod(shape)
-            content = Pixels(path, ArrayPlace(start, shape, place.dtype))
-        else:
-            content = np.ascontiguousarray(whole[row])
-        name = f"{context.prefix}{row:06}"
-        yield Sample(
-            name,
-            f"{path}[{row}]",
-            content,
-            label=context.position.label,
-            split=context.position.split,
+    whole = next(_parts(listing, member, array, 1))
+    whole = whole.place.load(whole.path) if isinstance(whole, Pixels) else whole
+    yield from map(np.ascontiguousarray, whole)
+
+
+def _parts(
+    listing: Listing, member: int, first: ArrayPlace, count: int
+) -> Iterator[Pixels | np.ndarray]:
+    size = math.prod(first.shape)
+    starts = range(first.offset, first.offset + count * size, size)
+    if span := listing.span(member):
+        yield from (Pixels(span.path, first._replace(offset=span.offset + n)) for n in starts)
+        return
+    if size > MAX_MEMBER_BYTES:
+        raise VqtokError(
+            f"{listing.place(member)}: is over the limit of 1 GiB for a member. Unpack it first."
         )
-
-
-def is_meant_as_pictures(place: ArrayPlace) -> bool:
-    """Token grids, label vectors and embeddings often lie beside the images."""
-    if len(place.shape) < 2:
-        return False
-    has_channels = len(place.shape) > 3 or (len(place.shape) == 3 and place.shape[2] in (1, 3, 4))
-    is_tokens = place.dtype.kind in "iu" and len(place.shape) < 4
-    return place.dtype == np.uint8 or (has_channels and not is_tokens)
+    with listing.open(member) as file:
+        yield from (first._replace(offset=start).read(file) for start in starts)

@@ -16,8 +16,12 @@ UNSUPPORTED_PICTURES = frozenset(
 PICTURE_SUFFIXES = IMAGE_SUFFIXES | UNSUPPORTED_PICTURES
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 UNSUPPORTED_ARCHIVES = (".7z", ".rar", ".tar.zst", ".tzst", ".tar.lz4", ".tar.lz")
-UNSUPPORTED_TABLES = (".arrow", ".npz", ".h5", ".hdf5", ".mdb", ".tfrecord", ".tfrecords", ".mds")
-SIGNATURE_BYTES = 12
+UNSUPPORTED_TABLES = (".h5", ".hdf5", ".mdb", ".tfrecord", ".tfrecords", ".mds")
+ROW_SUFFIXES = (".parquet", ".arrow")
+ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip", ".npz")
+CONTAINER_SUFFIXES = (*ARCHIVE_SUFFIXES, *ROW_SUFFIXES, *UNSUPPORTED_ARCHIVES, *UNSUPPORTED_TABLES)
+TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+INPUT_KINDS = "image files, uint8 arrays, tars, zips, parquet files, or folders of them"
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avif|heic)", re.DOTALL
 )
@@ -27,6 +31,16 @@ def kind_of(name: str) -> str:
     """What a file that is passed over is counted as."""
     suffix = suffix_of(name)
     return suffix if re.fullmatch(r"\.[a-z0-9]*[a-z][a-z0-9]*", suffix[:12]) else "other file"
+
+
+def container_suffix(name: str) -> str:
+    """As it is spelled, or empty. A .npy file counts, since it may be a stack of pictures."""
+    lower = name.lower()
+    return next((name[-len(s) :] for s in (*CONTAINER_SUFFIXES, ".npy") if lower.endswith(s)), "")
+
+
+def is_table(name: str) -> bool:
+    return name.rpartition("/")[2].lower() in TABLE_NAMES
 
 
 def starts_like_a_picture(data: bytes) -> bool:

@@ -3,17 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from vqtok.errors import VqtokError
+import numpy as np
+
+from vqtok.errors import UsageError, VqtokError
 from vqtok.images.options import ReadOptions
-from vqtok.images.read import Picture, digest_of, read_picture
+from vqtok.images.read import Picture, digest_of, read_picture, short_side
 from vqtok.images.write import is_named_as_ours, stamp_in
 from vqtok.limits import TooManyPixels
-from vqtok.sources.fields import read_fields
-from vqtok.sources.labels import Label
-from vqtok.sources.sample import Content, Sample, Selection, load, prefetch
+from vqtok.sources.annotation import Annotation, annotate
+from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Content, Sample, load, prefetch
+from vqtok.sources.selection import Selection
 from vqtok.workers import Task, Workers
 
 # A chunk is long enough to be worth sending, and short enough to spread the work evenly.
@@ -34,13 +36,12 @@ class Order(NamedTuple):
 
 @dataclass(slots=True)
 class Reading:
-    """Without a problem or a picture, the sample is one that is held already, or vqtok's own."""
+    """Without a problem or a picture, the sample is held already, or is passed over."""
 
+    annotation: Annotation
     digest: str = ""
-    texts: dict[str, str] = field(default_factory=dict)
-    label: Label = None
     picture: Picture | None = None
-    is_ours: bool = False
+    passed_over_as: str = ""
     problem: str = ""
     postponed: Content | None = None
 
@@ -72,7 +73,12 @@ def read_ahead(
 
 def read_sample(sample: Sample, options: ReadOptions) -> Reading:
     """One picture without its fields, at once."""
-    return _read(Order(0, sample), options, Selection(fields=False), options.max_pixels)
+    return _read(
+        Order(0, sample._replace(field_files=())),
+        options,
+        Selection(reads="pictures"),
+        options.max_pixels,
+    )
 
 
 def is_ours(sample: Sample, content: Content) -> bool:
@@ -80,6 +86,11 @@ def is_ours(sample: Sample, content: Content) -> bool:
     if not (sample.may_be_ours and isinstance(content, bytes)):
         return False
     return bool(stamp_in(content)) or is_named_as_ours(sample.place)
+
+
+def is_small(sample: Sample, content: bytes | np.ndarray, selection: Selection) -> bool:
+    least = selection.min_size or 0
+    return least > 0 and short_side(content, sample.place) < least
 
 
 def _chunk(orders: Iterator[Order], count: int) -> list[Order]:
@@ -108,18 +119,23 @@ def _read_chunk(
 
 def _read(order: Order, options: ReadOptions, selection: Selection, most_pixels: int) -> Reading:
     sample = order.sample
-    reading = Reading(label=sample.label, problem=sample.problem)
+    reading = Reading(Annotation({}, sample.label, sample.split), problem=sample.problem)
     if sample.problem:
         return reading
     try:
         content = load(sample.content, sample.place)
         reading.digest = digest_of(content)
         is_held = reading.digest.startswith(order.held)
-        reading.is_ours = not is_held and is_ours(sample, content)
-        if not reading.is_ours:
-            reading.texts, reading.label = read_fields(sample, selection)
+        if not is_held and is_ours(sample, content):
+            reading.passed_over_as = OUR_PICTURES
+        elif is_small(sample, content, selection):
+            reading.passed_over_as = SMALL_PICTURES
+        else:
+            reading.annotation = annotate(sample, selection)
             if not is_held:
                 _decode(sample, reading, content, options, most_pixels)
+    except UsageError:
+        raise
     except VqtokError as error:
         reading.problem = str(error)
     except MemoryError:

@@ -1,20 +1,22 @@
-"""What every source yields, and what it is told."""
+"""What every source yields."""
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from vqtok.errors import reading
 from vqtok.files.npy import ArrayPlace
-from vqtok.sources.labels import Label, Position
-from vqtok.workers import Task, Workers
+from vqtok.sources.labels import Label
 
 OUR_PICTURES = "picture made by vqtok"
+SMALL_PICTURES = "picture under --min-size"
+_MOST_MENTIONED = 100
 
 
 class Span(NamedTuple):
@@ -41,15 +43,25 @@ class FieldFile(NamedTuple):
     content: bytes | Span
 
 
+class Row(NamedTuple):
+    """What one row of a table says about a picture."""
+
+    captions: tuple[str, ...]
+    label: Label
+    split: str | None
+    fields: dict[str, str]
+
+
 class Sample(NamedTuple):
     """One picture, not yet read. It is small and picklable, so it can cross to a worker."""
 
     name: str  # its relative path within the job, with / separators
     place: str  # where a user would look for it
     content: Content = b""
-    fields: dict[str, str] | None = None
+    own_row: Row | None = None  # of the parquet file that holds it
+    joined_rows: tuple[Row, ...] = ()
     field_files: tuple[FieldFile, ...] = ()
-    label: Label = None
+    label: Label = None  # by its path, as is the split
     split: str | None = None
     shares_stem: bool = False  # with another picture, so its output needs the whole name
     may_be_ours: bool = False  # and is then passed over
@@ -57,24 +69,8 @@ class Sample(NamedTuple):
 
 
 def failure(problem: object) -> Sample:
-    """Stands for something unreadable, so that a job can name it and go on."""
+    """Stands for an unreadable folder or container, so that a job can name it and go on."""
     return Sample("", "", problem=str(problem))
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Which parts of a sample to take. A field is an archive's extension or a table's column."""
-
-    image_field: str | None = None
-    caption_field: str | None = None
-    label_field: str | None = None
-    store_json: bool = False
-    fields: bool = True  # False takes the pictures alone
-
-    @property
-    def reads_tables(self) -> bool:
-        """A metadata table may say which pictures to take, too."""
-        return self.fields or bool(self.image_field)
 
 
 @dataclass
@@ -83,37 +79,18 @@ class Account:
 
     passed_over: Counter[str] = field(default_factory=Counter)
     field_files: int = 0  # caption files, label files and tables that belong to pictures
-    without_row: int = 0  # pictures that their metadata table does not list
+    without_row: int = 0  # pictures that their tables do not list
     picture_fields: Counter[str] = field(default_factory=Counter)  # of samples with several
     declared_classes: dict[str, None] = field(default_factory=dict)
+    left_out: dict[str, None] = field(default_factory=dict)  # fields that were not stored
+    unread: dict[str, None] = field(default_factory=dict)  # files that may hold annotations
+    notes: dict[str, None] = field(default_factory=dict)
 
 
-class Listings:
-    """A worker lists the next container while this one is read, so that reading never runs dry."""
-
-    def __init__(self, pool: Workers | None) -> None:
-        self._pool = pool
-        self._tasks: dict[str, Task[Any]] = {}
-
-    def request(self, path: str, lister: Callable[[str], Any]) -> None:
-        if self._pool and self._pool.has_processes and path not in self._tasks:
-            self._tasks[path] = self._pool.submit(lister, path)
-
-    def take(self, path: str) -> Any:
-        """None unless it was requested in time."""
-        task = self._tasks.pop(path, None)
-        return self._pool.result(task, path) if self._pool and task else None
-
-
-class Context(NamedTuple):
-    """Where in the job a source is."""
-
-    selection: Selection
-    account: Account
-    claimed: set[int]  # hashes of the paths of loose files that a parquet file yields
-    listings: Listings
-    prefix: str = ""  # of the names: empty, or ending in /
-    position: Position = Position()
+def mention(names: dict[str, None], more: Iterable[str]) -> None:
+    """Add to one of an account's lists, which stay short however large the data set is."""
+    if len(names) < _MOST_MENTIONED:
+        names.update(dict.fromkeys(islice(more, _MOST_MENTIONED)))
 
 
 class NoPictures(Exception):

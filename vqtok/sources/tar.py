@@ -1,93 +1,88 @@
-"""Tars, plain or compressed, with WebDataset's convention for keys and fields."""
+"""Tars, plain or compressed."""
 
-import lzma
 import posixpath
 import tarfile
 import tempfile
-import zlib
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import IO, NamedTuple
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any, NamedTuple
 
-from vqtok.errors import VqtokError, cause_of, reading
+from vqtok.errors import VqtokError, cause_of, reading, temporary_space
 from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
-from vqtok.sources import archive
-from vqtok.sources.fields import text_suffixes
-from vqtok.sources.sample import Context, Sample, Span, failure, suffix_of
+from vqtok.sources import names
+from vqtok.sources.columns import is_text
+from vqtok.sources.listing import HEAD_BYTES, Listing, member_name, unpacking
+from vqtok.sources.sample import Span, suffix_of
 
-_DAMAGE = (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError)
 _MOST_LINKS = 16
 _ZERO_CHUNK = 1 << 16
+_EXTENDED_HEADERS = b"LKxgX"  # long names and pax records, which tarfile reads whole
 
 
 class _Entry(NamedTuple):
     offset: int
     size: int
     sparse: tarfile.TarInfo | None = None
-    is_spooled: bool = False  # then the offset is in the spool
+    spooled: tuple[int, int] = (0, -1)  # the offset and size of what was set aside
 
 
-_Listing = tuple[list[str], list[_Entry | str], str, bool]
+Index = tuple[list[str], list[_Entry | str], str, bool]
 
 
-def samples(path: str, context: Context) -> Iterator[Sample]:
-    listing = context.listings.take(path)
-    with reading(path), open(path, "rb") as file, tempfile.SpooledTemporaryFile(1 << 24) as spool:
-        try:
-            opened = tarfile.open(fileobj=file)  # noqa: SIM115 (closed below)
-        except _DAMAGE as error:
-            raise VqtokError(f"{path}: not a complete tar. Download it again.") from error
-        with opened:
-            texts = text_suffixes(context.selection, is_shard=True)
-            tar = _Tar(path, opened, spool if opened.fileobj is not file else None, texts, listing)
-            yield from archive.samples(tar, context, is_cut=tar.is_cut)
-        if tar.problem:
-            yield failure(tar.problem)
+class _Header(tarfile.TarInfo):
+    def _proc_member(self, tar: tarfile.TarFile) -> Any:
+        if self.type in _EXTENDED_HEADERS and self.size > MAX_TEXT_BYTES:
+            raise ValueError("a header is over the limit of 1 MiB")
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
-def plain_listing(path: str) -> _Listing | None:
-    """None for a tar that is compressed after all, or that fails in a way `samples` will name."""
-    with suppress(*_DAMAGE), tarfile.open(path, "r:") as opened:
-        tar = _Tar(path, opened, None, frozenset(), None)
+def plain_index(path: str) -> Index | None:
+    """For a worker to list a tar ahead. None if it is compressed after all, or cannot be read."""
+    with suppress(VqtokError):
+        tar = Tar(path, mode="r:")
+        tar.close()
         return tar.names, tar.entries, tar.problem, tar.is_cut
     return None
 
 
-class _Tar:
+class Tar(Listing):
     """Listed first, since a caption may lie anywhere in it.
 
-    A compressed one is cheap to read only forwards. So its texts are set aside while it is listed,
-    and a second pass takes the pictures.
+    A compressed one is cheap to read only forwards. So its texts, and the first bytes of members
+    that might be pictures, are set aside while it is listed, and a second pass takes the pictures.
     """
 
-    is_shard = True
+    is_archive = True
 
     def __init__(
         self,
         path: str,
-        tar: tarfile.TarFile,
-        spool: IO[bytes] | None,
-        texts: frozenset[str],
-        listing: _Listing | None,
+        fields: Collection[str] = (),
+        index: Index | None = None,
+        most: int | None = None,
+        mode: Any = "r",
     ) -> None:
-        """Only a compressed tar has a `spool`, for the members with the suffixes `texts`."""
-        self.path, self._tar, self._spool, self._texts = path, tar, spool, texts
-        self._last: tuple[_Entry | None, bytes] = (None, b"")
-        self.problem, self.is_cut = "", False
-        self.names: list[str] = []
+        """`fields` are those that were asked for. With `most`, only so many members are listed."""
+        super().__init__(path, [])
         self.entries: list[_Entry | str] = []  # a string is the target of a link
-        if listing:
-            self.names, self.entries, self.problem, self.is_cut = listing
-            return
-        try:
-            self._list()
-        except _DAMAGE as error:
-            self.is_cut = True
-            self.problem = (
-                f"{path}: not a complete tar ({cause_of(error)}), so it was read only in part. "
-                "Download it again."
-            )
-        self._follow_links()
+        self._suffixes = {"." + field.rpartition(".")[2].lower() for field in fields}
+        self._last: tuple[_Entry | None, bytes] = (None, b"")
+        self._spool: IO[bytes] | None = None
+        with ExitStack() as stack:
+            with reading(path):
+                file = stack.enter_context(open(path, "rb"))
+            with unpacking(lambda error: f"{path}: not a complete tar{_detail(error)}."):
+                self._tar = tarfile.open(fileobj=file, mode=mode, tarinfo=_Header)  # noqa: SIM115
+            if self._tar.fileobj is not file:
+                self._spool = tempfile.SpooledTemporaryFile(1 << 24)  # noqa: SIM115
+                stack.enter_context(suppress(OSError))  # a full disk fails its last write again
+                stack.enter_context(self._spool)
+            if index:
+                self.names, self.entries, self.problem, self.is_cut = index
+            else:
+                self._list(most)
+                self._follow_links()
+            self._files = stack.pop_all()
 
     def size(self, member: int) -> int:
         entry = self.entries[member]
@@ -97,34 +92,64 @@ class _Tar:
         entry = self.entries[member]
         return entry.offset if self._spool and not isinstance(entry, str) else member
 
-    def content(self, member: int, most: int) -> bytes | Span:
-        entry, place = self.entries[member], f"{self.path}/{self.names[member]}"
-        if isinstance(entry, str):
-            raise VqtokError(
-                f"{place}: is a device, or a link to a file outside the archive. "
-                "Rebuild the tar with --dereference."
-            )
-        if entry.is_spooled and self._spool:
-            self._spool.seek(entry.offset)
-            return self._spool.read(min(entry.size, most))
-        if not self._spool and not entry.sparse:
-            return Span(self.path, entry.offset, entry.size)
-        if entry != self._last[0]:  # links to one file are neighbours, and going back is slow
-            try:
-                self._last = entry, self._extract(entry, most)
-            except _DAMAGE as error:
-                raise VqtokError(
-                    f"{place}: cannot be unpacked ({cause_of(error)}). Download the tar again."
-                ) from error
+    def span(self, member: int) -> Span | None:
+        entry = self._entry(member)
+        return None if self._spool or entry.sparse else Span(self.path, entry.offset, entry.size)
+
+    @contextmanager
+    def open(self, member: int) -> Iterator[IO[bytes]]:
+        with unpacking(lambda e: f"{self.place(member)}: cannot be unpacked ({cause_of(e)})."):
+            yield self._extract(self._entry(member))
+
+    def read(self, member: int, most: int) -> bytes:
+        entry = self._entry(member)
+        most, (start, size) = min(most, entry.size), entry.spooled
+        if self._spool and most <= size:
+            self._spool.seek(start)
+            return self._spool.read(most)
+        # Links to one file are neighbours, and going back is slow.
+        if (entry, most) != (self._last[0], len(self._last[1])):
+            self._last = entry, super().read(member, most)
         return self._last[1]
 
-    def _list(self) -> None:
+    def close(self) -> None:
+        self._files.close()
+
+    def _entry(self, member: int) -> _Entry:
+        if isinstance(entry := self.entries[member], str):
+            raise VqtokError(
+                f"{self.place(member)}: is a device, or a link to a file outside the archive. "
+                "Rebuild the tar with --dereference."
+            )
+        return entry
+
+    def _list(self, most: int | None) -> None:
+        members = self._members()
+        while len(self.names) != most:
+            try:
+                with unpacking(self._why_cut):
+                    if (found := next(members, None)) is None:
+                        return
+            except VqtokError as error:
+                self.problem, self.is_cut = str(error), True
+                return
+            if self._spool and found and not isinstance(entry := self.entries[-1], str):
+                self.entries[-1] = entry._replace(spooled=(self._spool.tell(), len(found)))
+                with temporary_space(self.path):
+                    self._spool.write(found)
+                    self._spool.flush()
+
+    def _why_cut(self, error: Exception) -> str:
+        return f"{self.path}: not a complete tar ({cause_of(error)}), so it was read only in part."
+
+    def _members(self) -> Iterator[bytes]:
+        """Lists each member in turn, and gives what is to be set aside of it."""
         resumed = None
         while True:
             while member := self._tar.next():
                 self._tar.members.clear()  # type: ignore[attr-defined]
                 if not member.isdir():
-                    self._add(member)
+                    yield self._add(member)
             # tarfile stops in silence at a cut or damaged header, and at the first end marker.
             end = self._tar.offset
             zeros, is_last = self._zeros_from(end)
@@ -152,21 +177,20 @@ class _Tar:
                 return count, False
         return count, True
 
-    def _add(self, member: tarfile.TarInfo) -> None:
-        name = archive.member_name(member.name)
-        self.names.append(name)
+    def _add(self, member: tarfile.TarInfo) -> bytes:
+        self.names.append(name := member_name(member.name))
         if member.issym() or member.islnk() or member.isdev():
             folder = posixpath.dirname(name) if member.issym() else ""
             target = posixpath.normpath(posixpath.join(folder, member.linkname))
-            self.entries.append("" if member.isdev() else archive.member_name(target))
-            return
+            self.entries.append("" if member.isdev() else member_name(target))
+            return b""
         entry = _Entry(member.offset_data, member.size, member if member.issparse() else None)
         self.entries.append(entry)
-        is_table = archive.is_table(name)
-        if self._spool and (is_table or suffix_of(name) in self._texts):
-            data = self._extract(entry, MAX_MEMBER_BYTES if is_table else MAX_TEXT_BYTES + 1)
-            self.entries[-1] = _Entry(self._spool.tell(), entry.size, is_spooled=True)
-            self._spool.write(data)
+        if not self._spool or suffix_of(name) in names.PICTURE_SUFFIXES:
+            return b""
+        is_field = is_text(name) or suffix_of(name) in self._suffixes
+        most = MAX_TEXT_BYTES + 1 if is_field else HEAD_BYTES
+        return self._extract(entry).read(MAX_MEMBER_BYTES if names.is_table(name) else most)
 
     def _follow_links(self) -> None:
         links = [member for member, entry in enumerate(self.entries) if isinstance(entry, str)]
@@ -179,8 +203,14 @@ class _Tar:
                 entry = by_name.get(entry, "") if isinstance(entry, str) else entry
             self.entries[member] = entry
 
-    def _extract(self, entry: _Entry, most: int) -> bytes:
+    def _extract(self, entry: _Entry) -> IO[bytes]:
         member = entry.sparse or tarfile.TarInfo()
         member.offset_data, member.size = entry.offset, entry.size
         file = self._tar.extractfile(member)
-        return file.read(min(entry.size, most)) if file else b""
+        assert file
+        return file
+
+
+def _detail(error: Exception) -> str:
+    """tarfile reports on every compression that it tried."""
+    return "" if isinstance(error, tarfile.ReadError) else f" ({cause_of(error)})"

@@ -9,8 +9,9 @@ import numpy as np
 from vqtok.errors import VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.sources.reading import read_sample
-from vqtok.sources.sample import Sample, Selection, stem_of
+from vqtok.sources.sample import Sample, stem_of
 from vqtok.sources.scan import Scan
+from vqtok.sources.selection import Selection
 
 
 def flat_name(sample: Sample) -> str:
@@ -26,7 +27,7 @@ class Counterparts:
         self._options = ReadOptions(background=options.background, max_pixels=options.max_pixels)
         self._by_stem: defaultdict[str, list[Sample]] = defaultdict(list)
         self.count = 0
-        for sample in Scan([folder], Selection(fields=False)):
+        for sample in Scan([folder], Selection(reads="pictures")).samples():
             stem = stem_of(sample.name).removesuffix(".decoded").replace("/", "__")
             self._by_stem[stem].append(sample._replace(may_be_ours=False))
             self.count += bool(sample.name)

@@ -31,6 +31,7 @@ class Measurement:
     logs: dict[str, Log] = field(default_factory=dict)  # by run
     multi_frame: int = 0
     failed: list[str] = field(default_factory=list)
+    failed_inputs: int = 0  # those of the failures that may hide any number of pictures
     passed_over: dict[str, int] = field(default_factory=dict)
     picture_fields: dict[str, int] = field(default_factory=dict)
     saved: list[Path] = field(default_factory=list)  # the folders that `save` filled

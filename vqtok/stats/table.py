@@ -9,8 +9,7 @@ from typing import Any
 from vqtok.errors import UsageError
 from vqtok.files.atomic import check_output, write_bytes
 from vqtok.images.opening import IMAGE_SUFFIXES
-from vqtok.sources.kinds import CONTAINER_SUFFIXES
-from vqtok.sources.metadata import TABLE_NAMES
+from vqtok.sources.names import CONTAINER_SUFFIXES, TABLE_NAMES
 from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import ImageRow
 from vqtok.tokens.collection import PACK_INDEX

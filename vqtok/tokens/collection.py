@@ -1,7 +1,7 @@
 """The record that gives a token folder or a pack one model and one set of settings."""
 
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -37,6 +37,8 @@ class Collection(Record):
     # A hash of where its images were, to tell a changed image from a namesake. A pack of version
     # 1 has none.
     inputs: str = ""
+    # The options that say what the inputs mean. An output from before 0.3.0 has none.
+    selection: dict[str, Any] | None = None
     # A pack's.
     finished: bool = True
     shards: tuple[ShardEntry, ...] = ()

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, Sampler
 
 from vqtok.distributed import host_team
 from vqtok.errors import UsageError
-from vqtok.sources.fields import caption_in
+from vqtok.sources.annotation import caption_in, captions_in
 from vqtok.tokens.file import Tokens
 from vqtok.tokens.info import Encoded
 from vqtok.tokens.pack import Pack
@@ -63,7 +63,7 @@ class TokenDataset(Dataset[Item]):
         item: Item = {
             "tokens": torch.from_numpy(np.add(self._view_of(encoded), self.offset, dtype=np.int64)),
             "name": encoded.name,
-            "caption": caption_in(encoded.info.texts, or_else=True),
+            "caption": caption_in(encoded.info.texts),
             "label": self._pack.label_of(encoded.info),
         }
         if self._fields is not None:
@@ -74,6 +74,10 @@ class TokenDataset(Dataset[Item]):
         """One view, by default the fixed or first, with all its metadata and no offset."""
         encoded = self._pack.read(self._positions[index])
         return Tokens(encoded.grids[(self.view or 0) if view is None else view], encoded.info)
+
+    def captions(self, index: int) -> list[str]:
+        """All of an item's captions. Its `caption` is the first."""
+        return captions_in(self._pack.read(self._positions[index]).info.texts)
 
     def shapes(self) -> np.ndarray:
         """(N, 2): each item's rows and columns."""

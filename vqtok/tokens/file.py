@@ -12,6 +12,7 @@ from vqtok.errors import UsageError, VqtokError, damaged, reading
 from vqtok.files.atomic import check_output, fitted, write_bytes
 from vqtok.files.npy import read_header
 from vqtok.files.records import INTEGER_DTYPES, locate_tensors, open_safetensors, safetensors_bytes
+from vqtok.images.arrays import is_surely_pictures
 from vqtok.limits import MAX_PIXELS, check_pixels
 from vqtok.tokens.info import TokenInfo
 
@@ -152,8 +153,11 @@ def as_grids(
                 f"{math.prod(shape):,} tokens. Correct --shape, or remove start and end tokens."
             )
         array = array.reshape(*array.shape[:-1], *shape)
-    elif array.ndim == 4 and array.dtype == np.uint8 and not shape:
-        raise VqtokError(f"{name}: holds uint8 images of shape {array.shape}. Give it to encode.")
+    elif is_surely_pictures(array) and not shape:
+        raise VqtokError(
+            f"{name}: a uint8 array of shape {array.shape} looks like an image. Give it to encode; "
+            "if these are tokens, save them as int64."
+        )
     elif array.ndim < 2:
         raise VqtokError(f"{name}: shape {array.shape} is a flat sequence. Pass --shape HxW.")
     _check_size(name, array, max_pixels)

@@ -11,10 +11,10 @@ from vqtok.distributed import Team
 from vqtok.errors import VqtokError
 from vqtok.files.atomic import UnusableName, fitted, remove, write_bytes
 from vqtok.files.npy import locate_array
-from vqtok.sources.array import is_meant_as_pictures
+from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.sources.inputs import walk
 from vqtok.sources.sample import Sample, stem_of, suffix_of
-from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX, Collection
+from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX, Collection, read_collection
 from vqtok.tokens.file import (
     TOKEN_SUFFIXES,
     read_sidecar,
@@ -99,6 +99,8 @@ class FolderOutput(CollectionOutput):
         # A folder that holds this job's samples alone is now these inputs'.
         if is_complete and not gone.any() and not self.same_inputs:
             self.wanted.save(self.folder)
+        elif (record := read_collection(self.folder)) and record.selection != self.wanted.selection:
+            record.model_copy(update={"selection": self.wanted.selection}).save(self.folder)
 
     def _own_files(self) -> Iterator[tuple[str, str]]:
         for file, info in described_files(self.folder):

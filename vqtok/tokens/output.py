@@ -42,6 +42,10 @@ class Output:
         """The tokens of a digest that is `held`."""
         raise NotImplementedError
 
+    def earlier(self, name: str) -> TokenInfo | None:
+        """What is stored under this name."""
+        return None
+
     def put(self, number: int, sample: Sample, encoded: Encoded) -> None:
         """Raises UnusableName if this one sample cannot be stored."""
         raise NotImplementedError
@@ -122,6 +126,7 @@ class CollectionOutput(Output):
         self.folder, self.wanted, self.found, self.force = folder, wanted, found, force
         # From anywhere else, another picture under a stored name may be a mere namesake.
         self.same_inputs = found is not None and found.inputs == wanted.inputs
+        self._classes = set(found.classes if found else ())
         self._last: tuple[int, Encoded] | None = None
 
     def held(self, name: str) -> tuple[str, ...]:
@@ -130,6 +135,18 @@ class CollectionOutput(Output):
     def stored(self, name: str, digest: str) -> Encoded:
         rows = self.holdings.near(name)
         return self.row(next(r for r in rows if digest.startswith(self.holdings.digest(r))))
+
+    def earlier(self, name: str) -> TokenInfo | None:
+        if not (rows := self.holdings.named(name)):
+            return None
+        info = self.row(rows[0]).info
+        # A lone folder's name was stored as a label, but never became a class.
+        is_class = not isinstance(info.label, str) or info.label in self._classes
+        return (
+            info
+            if is_class or self.wanted.layout != "pack"
+            else info.model_copy(update={"label": None})
+        )
 
     def row(self, row: int) -> Encoded:
         if self._last is None or self._last[0] != row:

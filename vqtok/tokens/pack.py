@@ -70,7 +70,7 @@ class Pack:
         if split is None:
             return range(len(self))
         available = self.index.splits or SPLITS
-        if (name := split_named(split) or split) not in available:
+        if (name := split_named(split)) not in available:
             raise UsageError(
                 f"{self.folder}: has no split '{split}', only {', '.join(available)}. "
                 "Choose one of those, or leave the split out."

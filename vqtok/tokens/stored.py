@@ -10,6 +10,7 @@ import numpy as np
 from vqtok.errors import UsageError, VqtokError
 from vqtok.limits import MAX_PIXELS
 from vqtok.sources.inputs import input_names, walk
+from vqtok.sources.labels import of_split, split_named
 from vqtok.sources.names import kind_of
 from vqtok.sources.sample import suffix_of
 from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX
@@ -24,6 +25,7 @@ class GridOptions(NamedTuple):
     shape: tuple[int, int] | None = None
     offset: int = 0
     max_pixels: int = MAX_PIXELS
+    split: str | None = None  # the only one to take
 
 
 class StoredTokens(NamedTuple):
@@ -62,11 +64,17 @@ def find_tokens(
             yield from _pack_tokens(Pack(path), name, options)
         else:
             try:
-                yield _file_tokens(path, name, options)
+                stored = _file_tokens(path, name, options)
             except UsageError:
                 raise
             except VqtokError as error:
                 yield error
+                continue
+            split = stored.origin.split if stored.origin else None
+            if options.split and split != split_named(options.split):
+                passed_over[of_split(split)] += 1
+            else:
+                yield stored
     if not found:
         raise VqtokError(
             f"{', '.join(map(str, paths))}: no token files found. "
@@ -115,7 +123,7 @@ def _file_tokens(path: Path, name: str, options: GridOptions) -> StoredTokens:
 def _pack_tokens(
     pack: Pack, prefix: str, options: GridOptions
 ) -> Iterator[StoredTokens | VqtokError]:
-    for position in range(len(pack)):
+    for position in pack.positions(options.split):
         try:
             grids, info = pack.read(position)
             name = info.source.name or f"{position:06}"

@@ -31,6 +31,8 @@ class CheckpointInfo(Record):
     seconds: float = 0.0
     data_signature: str  # of the images' names
     content_signature: str = ""  # of their bytes; version 1 has none
+    # The options that say which images are which split. A run from before 0.3.0 took them all.
+    selection: dict[str, Any] | None = None
     before: dict[str, Any] | None = None  # the validation figures of the model it started from
     base_fingerprint: str | None = None
     state_sha256: str = ""

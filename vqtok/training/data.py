@@ -17,7 +17,7 @@ from vqtok.devices import usable_cores
 from vqtok.distributed import ALONE, Team
 from vqtok.errors import VqtokError
 from vqtok.images.options import ReadOptions
-from vqtok.sources.kinds import INPUT_KINDS
+from vqtok.sources.names import INPUT_KINDS
 from vqtok.sources.reading import read_sample
 from vqtok.sources.sample import Sample
 from vqtok.training.crops import Window
@@ -53,9 +53,15 @@ class TrainingData:
         self._stride = recipe.architecture().stride
         self._options = ReadOptions(recipe.size, recipe.filter)
         samples = inventory.samples
+        if inventory.validation and not samples:
+            raise VqtokError(
+                f"{inventory.scan.origin}: has no training split. Give one, or pass --layout none "
+                "to train on every picture."
+            )
         wanted = min(recipe.validation_images, max(1, len(samples) // 10))
+        wanted = recipe.validation_images if inventory.validation else wanted
         self.validation: list[tuple[str, np.ndarray]] = []
-        remaining = iter(samples)
+        remaining = iter(inventory.validation or samples)
         shapes = []
         for sample in remaining:
             if (pixels := self._read(sample)) is not None:
@@ -65,7 +71,7 @@ class TrainingData:
                     break
         if not shapes:
             raise self._nothing_readable()
-        rest = list(remaining)
+        rest = samples if inventory.validation else list(remaining)
         self.held_out = any(self._read(sample) is not None for sample in rest)
         rest = rest if self.held_out else samples
         self.images = len(rest)
@@ -191,8 +197,10 @@ class TrainingData:
         return reading.picture.pixels
 
     def _nothing_readable(self) -> VqtokError:
+        kinds = ", ".join(self._inventory.passed_over)
         return VqtokError(
-            f"{self._inventory.origin}: no readable images to train on. Give {INPUT_KINDS}."
+            f"{self._inventory.scan.origin}: no readable images to train on"
+            f"{f' (passed over: {kinds:.200})' if kinds else ''}. Give {INPUT_KINDS}."
         )
 
 

@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from vqtok.devices import usable_cores
-from vqtok.errors import VqtokError
+from vqtok.errors import UsageError, VqtokError
 from vqtok.files.atomic import remove, writing
 from vqtok.files.npy import ArrayPlace
 from vqtok.images.read import digest_of
-from vqtok.sources.reading import is_ours
-from vqtok.sources.sample import OUR_PICTURES, Pixels, Sample, Span, load
+from vqtok.sources.annotation import annotate
+from vqtok.sources.labels import of_split
+from vqtok.sources.reading import is_ours, is_small
+from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Pixels, Sample, Span, load
 from vqtok.sources.scan import Scan
 
 _RESIDENT_BYTES = 256 << 20
@@ -30,33 +32,46 @@ class Inventory:
     """
 
     def __init__(
-        self, scan: Scan, scratch: Path, on_skip: Callable[[str], None], *, with_ours: bool = False
+        self,
+        scan: Scan,
+        scratch: Path,
+        on_skip: Callable[[str], None],
+        *,
+        with_ours: bool = False,
+        takes: Callable[[Sample], bool] = lambda sample: True,
     ) -> None:
-        self.origin = ", ".join(map(str, scan.paths))
+        self.scan = scan
         self.skipped: dict[str, None] = {}
         self.passed_over: Counter[str] = Counter()
-        self._on_skip = on_skip
+        self.failed_inputs = 0
+        self._on_skip, self._validating = on_skip, set[str]()
         self._spool = scratch / f".{uuid.uuid4().hex[:12]}.partial"
         self._resident = 0
         found: list[tuple[str, str, Sample]] = []
-        remaining = iter(scan)
+        remaining = filter(self._is_wanted, filter(takes, scan.samples()))
         try:
             with ThreadPoolExecutor(usable_cores()) as pool:
                 while chunk := list(islice(remaining, _HASHED_TOGETHER)):
                     for sample, digest in zip(chunk, pool.map(self._digest, chunk), strict=True):
-                        if digest is None and not with_ours:
-                            self.passed_over[OUR_PICTURES] += 1
+                        if digest == SMALL_PICTURES or (digest == OUR_PICTURES and not with_ours):
+                            self.passed_over[digest] += 1
                         elif sample.name:
-                            kept = self._set_aside(sample._replace(may_be_ours=False))
-                            found.append((_hash(sample.name), digest or "", kept))
+                            plain = Sample(
+                                sample.name, sample.place, sample.content, problem=sample.problem
+                            )
+                            found.append((_hash(sample.name), digest, self._set_aside(plain)))
+                        self.failed_inputs += not sample.place
         except BaseException:
             self.close()
             raise
         self.passed_over += scan.account.passed_over
         # Ordered by a hash of the name: a fair shuffle that holds out the same images for any seed.
         found.sort(key=lambda entry: entry[0])
-        self.samples = [sample for _, _, sample in found]
-        self.name_signature = _hash("\0".join(sample.name for sample in self.samples))
+        self.samples = [sample for _, _, sample in found if sample.name not in self._validating]
+        self.validation = [sample for _, _, sample in found if sample.name in self._validating]
+        names = [sample.name for sample in self.samples]
+        names += [f"/{sample.name}" for sample in self.validation]
+        self.name_signature = _hash("\0".join(names))
         self.content_signature = _hash("\0".join(digest for _, digest, _ in found))
 
     def skip(self, problem: str) -> None:
@@ -67,16 +82,34 @@ class Inventory:
     def close(self) -> None:
         remove(self._spool)
 
-    def _digest(self, sample: Sample) -> str | None:
-        """None for one of vqtok's own pictures, and empty for one that cannot be read."""
+    def _is_wanted(self, sample: Sample) -> bool:
+        """Only the training and validation splits are. One without a split counts as training."""
+        try:
+            split = annotate(sample, self.scan.selection).split
+        except UsageError:
+            raise
+        except VqtokError as error:
+            self.skip(str(error))
+            return False
+        if split == "validation":
+            self._validating.add(sample.name)
+        elif split not in (None, "train"):
+            self.passed_over[of_split(split)] += 1
+            return False
+        return True
+
+    def _digest(self, sample: Sample) -> str:
+        """Or what it is passed over as. Empty for one that cannot be read."""
         try:
             if sample.problem:
                 raise VqtokError(sample.problem)
             content = load(sample.content, sample.place)
+            if is_small(sample, content, self.scan.selection):
+                return SMALL_PICTURES
         except VqtokError as error:
             self.skip(str(error))
             return ""
-        return None if is_ours(sample, content) else digest_of(content)
+        return OUR_PICTURES if is_ours(sample, content) else digest_of(content)
 
     def _set_aside(self, sample: Sample) -> Sample:
         content = sample.content

@@ -19,6 +19,8 @@ from vqtok.files.lock import owning, settled
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
+from vqtok.sources.recorded import record_of
+from vqtok.sources.selection import Names, Selection, listed
 from vqtok.stats.lpips import Lpips, load_lpips
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.training.acceleration import PLAIN_STEPS
@@ -46,7 +48,9 @@ class TrainingResult:
     before: dict[str, Any] | None  # the same figures, of the model that it started from
     gained: bool | None
     held_out: bool  # False if a lone image had to serve for validation too
+    validation_split: bool  # whether the held-out images are the data set's own
     skipped: list[str]
+    failed_inputs: int  # those of the skipped that may hide any number of pictures
     passed_over: dict[str, int]
     kept_model: Path | None  # where the run's earlier model now is
 
@@ -56,6 +60,10 @@ def train(
     output: PathLike,
     recipe: Recipe | None = None,
     *,
+    layout: Names | None = None,
+    tables: Inputs | None = None,
+    split_field: str | None = None,
+    min_size: int | None = None,
     start_from: ModelSpec | None = None,
     resume: bool = False,
     force: bool = False,
@@ -92,7 +100,15 @@ def train(
             lpips = load_lpips("The realism objective", on_notice).to(target)
         team.first(run.tidy)  # and none is still checking the folder when the first one writes
 
-        inventory = inventory_for(paths, recipe, run, saved, on_warning if team.leads else None)
+        selection = Selection(
+            listed(layout),
+            listed(tables),
+            recipe.image_field,
+            split_field=split_field,
+            min_size=min_size,
+            reads="splits",
+        )
+        inventory = inventory_for(paths, selection, run, saved, on_warning if team.leads else None)
         stack.callback(inventory.close)
         data = stack.enter_context(closing(TrainingData(inventory, recipe, target, team)))
         learner = Learner(recipe, target, base.network if base else None, lpips, team, on_warning)
@@ -106,6 +122,7 @@ def train(
             saved = CheckpointInfo(
                 recipe={},
                 data_signature=inventory.name_signature,
+                selection=record_of(inventory.scan, run.path),
                 base_fingerprint=base.fingerprint if base else None,
                 before=validate(base, data.validation, lpips).figures if base else None,
             )
@@ -221,8 +238,10 @@ def _finish(
         before=end.before,
         gained=has_gained(end.before, figures) if end.before else None,
         held_out=data.held_out,
+        validation_split=bool(inventory.validation),
         skipped=sorted(inventory.skipped),
-        passed_over=dict(inventory.passed_over),
+        failed_inputs=inventory.failed_inputs,
+        passed_over=dict(+inventory.passed_over),
         kept_model=kept,
     )
 

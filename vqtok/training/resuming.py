@@ -1,13 +1,16 @@
 """What must be the same for a run to go on: its recipe, its images and its starting point."""
 
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.models.catalog import ModelSpec, find_model, model_of
-from vqtok.sources.sample import Selection
+from vqtok.sources.recorded import with_recorded
 from vqtok.sources.scan import Scan
+from vqtok.sources.selection import Selection
 from vqtok.tokens.info import ModelName
 from vqtok.training.checkpoint import CheckpointInfo, RunFolder
 from vqtok.training.inventory import Inventory
@@ -36,28 +39,46 @@ def resumed_recipe(asked: Recipe, saved: CheckpointInfo, run: RunFolder) -> Reci
 
 def inventory_for(
     paths: Sequence[Path],
-    recipe: Recipe,
+    selection: Selection,
     run: RunFolder,
     saved: CheckpointInfo | None,
     on_skip: Callable[[str], None] | None,
 ) -> Inventory:
     """The run's images. If it is being resumed, they must be those that it began with."""
-    selection, report = Selection(recipe.image_field, fields=False), on_skip or (lambda _: None)
-    # A checkpoint of version 1 knows only names. They were longer, and took in our own pictures.
-    is_first_version = saved is not None and not saved.content_signature
-    for as_before in (False, True)[: 1 + is_first_version]:
-        scan = Scan(paths, selection, run.path, _names_from_root(paths) if as_before else None)
-        inventory = Inventory(scan, run.path, report, with_ours=as_before)
-        if saved is None or (
-            saved.data_signature == inventory.name_signature
-            and saved.content_signature in ("", inventory.content_signature)
-        ):
+    report = on_skip or (lambda _: None)
+    if saved is None:
+        return Inventory(Scan(paths, selection, run.path), run.path, report)
+    for inventory in _candidates(paths, selection, run.path, saved, report):
+        is_same = saved.content_signature in ("", inventory.content_signature)
+        if is_same and saved.data_signature == inventory.name_signature:
             return inventory
         inventory.close()
     raise VqtokError(
         f"{run.path}: was started on other images. Give the same inputs to resume, or "
         "fine-tune its model on these with --from."
     )
+
+
+def _candidates(
+    paths: Sequence[Path],
+    selection: Selection,
+    run: Path,
+    saved: CheckpointInfo,
+    report: Callable[[str], None],
+) -> Iterator[Inventory]:
+    if saved.selection is not None:
+        yield Inventory(
+            Scan(paths, with_recorded(selection, saved.selection, run), run), run, report
+        )
+        return
+    # Earlier releases took every split, and read no .npz or .arrow file.
+    selection = replace(selection, reads="pictures")
+    scan = Scan(paths, selection, run)
+    yield Inventory(scan, run, report, takes=lambda s: not re.search(r"\.(npz/|arrow\[)", s.place))
+    if not saved.content_signature:  # version 1's names were longer, and took in our own pictures
+        yield Inventory(
+            Scan(paths, selection, run, _names_from_root(paths)), run, report, with_ours=True
+        )
 
 
 def _names_from_root(paths: Sequence[Path]) -> list[str]:
