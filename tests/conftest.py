@@ -17,8 +17,8 @@ from PIL import Image
 
 import vqtok
 from vqtok.cli import main
-from vqtok.files.records import locate_tensors
 from vqtok.stats.lpips import STAGES, Lpips
+from vqtok.storage.records import locate_tensors
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import vqtok
-from vqtok.files.lock import owning
+from vqtok.storage.lock import owning
 from vqtok.tokens.folder import described_files
 from vqtok.tokens.pack import Pack
 

@@ -24,8 +24,8 @@ from conftest import (
 )
 
 import vqtok
-from vqtok.files import atomic
-from vqtok.files.lock import owning
+from vqtok.storage import atomic
+from vqtok.storage.lock import owning
 
 LAYOUTS = [(), ("--bare",), ("--pack",)]
 

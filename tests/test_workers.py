@@ -17,10 +17,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vqtok
-from vqtok.files.trays import Trays, serve
 from vqtok.jobs.batching import in_batches
 from vqtok.models.tiled import Pass
 from vqtok.nn.lanes import lanes_on, open_lanes
+from vqtok.storage.trays import Trays, serve
 from vqtok.workers import Workers
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

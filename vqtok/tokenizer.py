@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from vqtok.devices import resolve_device
 from vqtok.errors import UsageError, VqtokError, damaged
-from vqtok.files.atomic import check_output, write_bytes
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
 from vqtok.limits import MAX_PIXELS, check_pixels
@@ -21,6 +20,7 @@ from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
 from vqtok.models.file import ModelInfo, StoredModel, read_model
+from vqtok.storage.atomic import check_output, write_bytes
 from vqtok.tokens.file import (
     Tokens,
     check_grid,

@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from vqtok.devices import usable_cores
 from vqtok.errors import UsageError, VqtokError
-from vqtok.files import trays
+from vqtok.storage import trays
 
 T = TypeVar("T")
 

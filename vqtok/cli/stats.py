@@ -67,9 +67,9 @@ def stats(
 ) -> None:
     """Report reconstruction error and codebook utilization."""
     from vqtok.cli.stats_view import show
-    from vqtok.files.atomic import write_bytes
     from vqtok.jobs.stats import measure
     from vqtok.stats.table import check_stats_output, write_csv
+    from vqtok.storage.atomic import write_bytes
 
     files = [path for path in (csv, report, output) if path]
     if len({path.resolve() for path in files}) < len(files):

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.files.atomic import atomic_write
+from vqtok.storage.atomic import atomic_write
 
 # Lossless where the format allows, so the file holds the pixels that `stats` measured.
 _FORMATS: dict[str, tuple[str, int, dict[str, Any]]] = {

@@ -12,7 +12,6 @@ import numpy as np
 
 from vqtok.distributed import Team, joined
 from vqtok.errors import UsageError, VqtokError
-from vqtok.files.lock import owning
 from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
 from vqtok.jobs.batching import concatenated, in_batches
@@ -23,6 +22,7 @@ from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
+from vqtok.storage.lock import owning
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.stored import GridOptions
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from vqtok.errors import VqtokError, reading
-from vqtok.files.atomic import check_output, fitted
 from vqtok.images.opening import IMAGE_SUFFIXES
 from vqtok.images.write import Stamp, check_picture_format, read_stamp
 from vqtok.jobs.targets import DecodeTarget, decode_target
@@ -23,6 +22,7 @@ from vqtok.models.file import ModelInfo
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.names import is_safe_name
 from vqtok.sources.sample import stem_of
+from vqtok.storage.atomic import check_output, fitted
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens

@@ -8,8 +8,6 @@ from typing import Any
 
 from vqtok.distributed import joined
 from vqtok.errors import VqtokError
-from vqtok.files.atomic import UnusableName
-from vqtok.files.lock import owning
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.jobs.dry_run import preview
 from vqtok.jobs.encode_output import kept_meaning, open_output, selection_for, tokenizer_for
@@ -26,6 +24,8 @@ from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Names, Selection, listed
 from vqtok.stats.summary import bits_per_pixel
 from vqtok.stats.usage import CodebookUsage
+from vqtok.storage.atomic import UnusableName
+from vqtok.storage.lock import owning
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.loose import LooseOutput

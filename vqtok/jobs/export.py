@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from vqtok.errors import UsageError, require_extra
-from vqtok.files.atomic import atomic_path, check_output, write_bytes
-from vqtok.files.lock import owning, settled
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
 from vqtok.sources.annotation import caption_in
 from vqtok.sources.inputs import PathLike, input_paths
 from vqtok.sources.labels import SPLITS
+from vqtok.storage.atomic import atomic_path, check_output, write_bytes
+from vqtok.storage.lock import owning, settled
 from vqtok.tokens.pack import Pack
 
 _GROUP_TOKENS = 1 << 22

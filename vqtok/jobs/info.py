@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from vqtok.errors import VqtokError
-from vqtok.files.records import kind_of_file
 from vqtok.models.catalog import ModelSpec, find_model
 from vqtok.models.file import read_model_info
 from vqtok.sources.annotation import caption_in
 from vqtok.sources.labels import SPLITS, number_classes
+from vqtok.storage.records import kind_of_file
 from vqtok.tokens.collection import MODEL_FILE, Collection, read_collection
 from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files

@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from vqtok.files.atomic import UnusableName
 from vqtok.images.write import Stamp, write_picture
+from vqtok.storage.atomic import UnusableName
 from vqtok.workers import Task, Workers
 
 _CHUNK_PIXELS = 1 << 19

@@ -12,8 +12,6 @@ import numpy as np
 
 from vqtok.devices import resolve_device
 from vqtok.errors import VqtokError
-from vqtok.files.atomic import fitted, remove
-from vqtok.files.lock import owning, settled
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
 from vqtok.jobs.batching import concatenated
 from vqtok.jobs.pipeline import Pipeline, Read
@@ -28,6 +26,8 @@ from vqtok.stats.lpips import load_lpips
 from vqtok.stats.measurement import Measurement, told_apart
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
+from vqtok.storage.atomic import fitted, remove
+from vqtok.storage.lock import owning, settled
 from vqtok.tokenizer import load
 from vqtok.tokens.info import ModelName, Preprocessing
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.files.lock import settled
 from vqtok.images.opening import IMAGE_SUFFIXES
 from vqtok.images.options import ReadOptions
 from vqtok.images.write import check_picture_format
 from vqtok.sources.folders import is_container
 from vqtok.sources.inputs import PathLike
+from vqtok.storage.lock import settled
 from vqtok.tokens.collection import Layout
 from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
-from vqtok.files.records import CodebookSize, Stride
 from vqtok.limits import MAX_PARAMETERS
+from vqtok.storage.records import CodebookSize, Stride
 
 LatentDim = Annotated[StrictInt, Field(ge=1, le=256)]
 Widths = Annotated[

@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import Field
 
 from vqtok.errors import UsageError, VqtokError, damaged
-from vqtok.files.records import Record, open_safetensors, safetensors_bytes
 from vqtok.models.config import ModelConfig
+from vqtok.storage.records import Record, open_safetensors, safetensors_bytes
 
 # Fixed for good: stored tokens name their model by a hash over these. A later setting joins them
 # only where it differs from what earlier models had.

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from vqtok.errors import VqtokError
-from vqtok.files.npy import ArrayPlace
 from vqtok.images.arrays import check_image_array
 from vqtok.limits import MAX_MEMBER_BYTES
 from vqtok.sources.listing import Listing
 from vqtok.sources.sample import Content, Pixels
+from vqtok.storage.npy import ArrayPlace
 
 
 def picture(listing: Listing, member: int) -> Content:

@@ -8,13 +8,13 @@ from itertools import groupby, takewhile
 from pathlib import Path
 
 from vqtok.errors import VqtokError
-from vqtok.files.npy import locate_array
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.images.write import is_named_as_ours, read_stamp
 from vqtok.sources import names
 from vqtok.sources.inputs import walk
 from vqtok.sources.listing import Listing, split_key
 from vqtok.sources.sample import suffix_of
+from vqtok.storage.npy import locate_array
 
 
 class NamedFiles(Listing):

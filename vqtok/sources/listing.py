@@ -11,11 +11,11 @@ from functools import cached_property
 from typing import IO
 
 from vqtok.errors import VqtokError, reading
-from vqtok.files.npy import ArrayPlace, read_header
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
 from vqtok.sources.sample import Span, stem_of, suffix_of
+from vqtok.storage.npy import ArrayPlace, read_header
 
 HEAD_BYTES = 4096  # enough to tell what a file is
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.(/|$))|__MACOSX(/|$))")

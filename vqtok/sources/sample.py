@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vqtok.errors import reading
-from vqtok.files.npy import ArrayPlace
 from vqtok.sources.labels import Label
+from vqtok.storage.npy import ArrayPlace
 
 OUR_PICTURES = "picture made by vqtok"
 SMALL_PICTURES = "picture under --min-size"

@@ -7,12 +7,12 @@ from typing import Any
 import jinja2
 
 from vqtok.errors import VqtokError
-from vqtok.files.atomic import write_bytes
 from vqtok.sources.reading import read_sample
 from vqtok.stats import plots
 from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import Statistics
 from vqtok.stats.table import check_stats_output, curves, headline_rows
+from vqtok.storage.atomic import write_bytes
 from vqtok.tokenizer import Tokenizer, load
 
 _MOST_ROWS = 200

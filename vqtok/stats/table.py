@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from vqtok.errors import UsageError
-from vqtok.files.atomic import check_output, write_bytes
 from vqtok.images.opening import IMAGE_SUFFIXES
 from vqtok.sources.names import CONTAINER_SUFFIXES, TABLE_NAMES
 from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import ImageRow
+from vqtok.storage.atomic import check_output, write_bytes
 from vqtok.tokens.collection import PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES
 

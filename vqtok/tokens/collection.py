@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from vqtok.errors import VqtokError, reading
-from vqtok.files.atomic import write_bytes
-from vqtok.files.records import CodebookSize, Part, Positive, Record, Stride
+from vqtok.storage.atomic import write_bytes
+from vqtok.storage.records import CodebookSize, Part, Positive, Record, Stride
 from vqtok.tokens.info import ModelName, Preprocessing, TokenInfo
 
 PACK_INDEX = "vqtok-pack.json"

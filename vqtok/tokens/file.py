@@ -9,11 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from vqtok.errors import UsageError, VqtokError, damaged, reading
-from vqtok.files.atomic import check_output, fitted, write_bytes
-from vqtok.files.npy import read_header
-from vqtok.files.records import INTEGER_DTYPES, locate_tensors, open_safetensors, safetensors_bytes
 from vqtok.images.arrays import is_surely_pictures
 from vqtok.limits import MAX_PIXELS, check_pixels
+from vqtok.storage.atomic import check_output, fitted, write_bytes
+from vqtok.storage.npy import read_header
+from vqtok.storage.records import (
+    INTEGER_DTYPES,
+    locate_tensors,
+    open_safetensors,
+    safetensors_bytes,
+)
 from vqtok.tokens.info import TokenInfo
 
 TOKEN_SUFFIXES = (".npy", ".safetensors")

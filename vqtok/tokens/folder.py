@@ -9,11 +9,11 @@ import numpy as np
 
 from vqtok.distributed import Team
 from vqtok.errors import VqtokError
-from vqtok.files.atomic import UnusableName, fitted, remove, write_bytes
-from vqtok.files.npy import locate_array
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.sources.inputs import walk
 from vqtok.sources.sample import Sample, stem_of, suffix_of
+from vqtok.storage.atomic import UnusableName, fitted, remove, write_bytes
+from vqtok.storage.npy import locate_array
 from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX, Collection, read_collection
 from vqtok.tokens.file import (
     TOKEN_SUFFIXES,

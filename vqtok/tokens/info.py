@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import Field, StrictInt
 
-from vqtok.files.records import CodebookSize, Part, Positive, Record, Stride
 from vqtok.images.options import Filter, ReadOptions
+from vqtok.storage.records import CodebookSize, Part, Positive, Record, Stride
 
 
 class Preprocessing(Part):

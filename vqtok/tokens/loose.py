@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from vqtok.files.atomic import check_output, fitted
 from vqtok.sources.sample import Sample, stem_of
+from vqtok.storage.atomic import check_output, fitted
 from vqtok.tokens.file import write_tokens
 from vqtok.tokens.info import Encoded
 from vqtok.tokens.output import Output

@@ -11,8 +11,8 @@ import numpy as np
 
 from vqtok.distributed import Team
 from vqtok.errors import VqtokError
-from vqtok.files.atomic import PARTIAL_FILES, remove, write_bytes
 from vqtok.sources.sample import Sample, is_hidden
+from vqtok.storage.atomic import PARTIAL_FILES, remove, write_bytes
 from vqtok.tokens.collection import MODEL_FILE, Collection, ShardEntry
 from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.output import CollectionOutput, Holdings, Refusal

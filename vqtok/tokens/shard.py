@@ -10,8 +10,8 @@ from typing import ClassVar
 import numpy as np
 
 from vqtok.errors import damaged, reading
-from vqtok.files.records import Record, locate_tensors, open_safetensors, safetensors_bytes
 from vqtok.sources.labels import SPLITS
+from vqtok.storage.records import Record, locate_tensors, open_safetensors, safetensors_bytes
 from vqtok.tokens.collection import ShardEntry
 from vqtok.tokens.file import check_values
 from vqtok.tokens.info import Encoded, TokenInfo

@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from vqtok.errors import VqtokError, damaged, reading
-from vqtok.files.atomic import PARTIAL_FILES, remove, write_bytes, writing
-from vqtok.files.records import Record, open_safetensors, safetensors_bytes
 from vqtok.images.sheet import contact_sheet
 from vqtok.images.write import Stamp, write_picture
 from vqtok.models.file import StoredModel
 from vqtok.stats.log import LOG_FILE, read_log
+from vqtok.storage.atomic import PARTIAL_FILES, remove, write_bytes, writing
+from vqtok.storage.records import Record, open_safetensors, safetensors_bytes
 from vqtok.tokens.collection import MODEL_FILE, PACK_INDEX
 from vqtok.training.data import centre
 

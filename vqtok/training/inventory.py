@@ -13,14 +13,14 @@ import numpy as np
 
 from vqtok.devices import usable_cores
 from vqtok.errors import UsageError, VqtokError
-from vqtok.files.atomic import remove, writing
-from vqtok.files.npy import ArrayPlace
 from vqtok.images.read import digest_of
 from vqtok.sources.annotation import annotate
 from vqtok.sources.labels import of_split
 from vqtok.sources.reading import is_ours, is_small
 from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Pixels, Sample, Span, load
 from vqtok.sources.scan import Scan
+from vqtok.storage.atomic import remove, writing
+from vqtok.storage.npy import ArrayPlace
 
 _RESIDENT_BYTES = 256 << 20
 _HASHED_TOGETHER = 64

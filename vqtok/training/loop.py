@@ -15,13 +15,13 @@ import torch
 from vqtok.devices import resolve_device
 from vqtok.distributed import joined
 from vqtok.errors import UsageError, VqtokError, damaged
-from vqtok.files.lock import owning, settled
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.recorded import record_of
 from vqtok.sources.selection import Names, Selection, listed
 from vqtok.stats.lpips import Lpips, load_lpips
+from vqtok.storage.lock import owning, settled
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.training.acceleration import PLAIN_STEPS
 from vqtok.training.checkpoint import CheckpointInfo, RunFolder

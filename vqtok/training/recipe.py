@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
 from vqtok.errors import UsageError, cause_of, first_problem, reading
-from vqtok.files.records import CodebookSize, Stride
 from vqtok.images.options import Filter
 from vqtok.models.config import Blocks, Kinds, LatentDim, Levels, ModelConfig, Widths
+from vqtok.storage.records import CodebookSize, Stride
 from vqtok.training.defaults import STORED_QUANTIZERS, filled
 
 Count = Annotated[StrictInt, Field(ge=1, le=10**12)]

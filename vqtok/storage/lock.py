@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vqtok.distributed import ALONE, Team
 from vqtok.errors import VqtokError
-from vqtok.files.atomic import writing
+from vqtok.storage.atomic import writing
 
 LOCK_FILE = ".vqtok.lock"
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from vqtok.errors import VqtokError, cause_of, damaged, first_problem, reading
-from vqtok.files.npy import ArrayPlace
 from vqtok.limits import MAX_CODEBOOK_SIZE
+from vqtok.storage.npy import ArrayPlace
 
 Positive = Annotated[StrictInt, Field(ge=1)]
 Stride = Literal[4, 8, 16]
