@@ -149,8 +149,26 @@ def write_tiny_recipe(path, **changes):
     return path
 
 
+def shards_of(pack):
+    index = json.loads(Path(pack, "vqtok-pack.json").read_text())
+    return [Path(pack, shard["file"]) for shard in index["shards"]]
+
+
+def samples_of(pack):
+    """All that a reader can see of a pack."""
+    dataset, splits = vqtok.TokenDataset(pack, fields=True), {}
+    for split in vqtok.info(pack)["splits"]:
+        splits |= {sample["name"]: split for sample in vqtok.TokenDataset(pack, split=split)}
+    found = {
+        s["name"]: (s["tokens"].tolist(), s["fields"], s["label"], splits[s["name"]])
+        for s in dataset
+    }
+    assert len(found) == len(dataset)
+    return found
+
+
 def zero_first_tokens(pack, byte_count):
-    shard = min(Path(pack).glob("shard-*"))
+    shard = shards_of(pack)[0]
     with shard.open("r+b") as file:
         file.seek(locate_tensors(shard)["tokens"].offset)
         file.write(bytes(byte_count))

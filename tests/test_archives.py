@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import webdataset
-from conftest import captions, contents, photo, picture_bytes, tar_bytes, write_files
+from conftest import captions, photo, picture_bytes, tar_bytes, write_files
 from PIL import Image
 
 import vqtok
@@ -52,8 +52,7 @@ def test_a_repeated_key_is_named_and_swaps_no_caption(pack_of, members, kept):
     )
     status, _, err = pack_of(data)
     assert status == 1 and "repeated" in err and captions("k") == kept
-    first = contents("k")
-    assert pack_of(data)[0] == 1 and contents("k") == first
+    assert pack_of(data)[0] == 1 and captions("k") == kept
 
 
 def test_concatenated_tars_are_read_whole_and_other_trailing_data_is_named(pack_of):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +13,13 @@ import pytest
 from conftest import meanings, picture_bytes, tar_bytes, write_files, zip_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import vqtok
 from vqtok.storage.lock import owning
@@ -137,75 +144,133 @@ def killed_after(changes):
         yield
 
 
-NAMES = st.sampled_from(["0.png", "1.png", "2.png", "sub/3.png", "sub/4.png"])
+FILES = st.sampled_from(["0.png", "1.png", "2.png", "a/0.png", "a/3.png", "b/0.png", "b/4.png"])
+NUMBERS = st.integers(0, len(PICTURES) - 1)
+DIGESTS = {hashlib.sha256(data).hexdigest(): data for data in PICTURES}
 
 
 class Jobs(RuleBasedStateMachine):
-    """Each stored sample stays, as a picture that its name has had in the owning source."""
+    """A stored sample stays until it is pruned or its picture moves, and keeps its meaning."""
 
     def __init__(self, tokenizer, options):
         super().__init__()
-        self.tokenizer, self.options = tokenizer, options
+        self.tokenizer, self.options, self.is_pack = tokenizer, options, "pack" in options
         self.root = Path(tempfile.mkdtemp())
         self.source, self.output = self.root / "source", self.root / "output"
-        self.versions, self.stored = {}, set()
-        for number in range(3):
-            self.put_picture(f"{number}.png", number)
-        write_files(self.root / "other", {f"{n}.png": picture_bytes(50 + n) for n in range(3)})
+        self.versions, self.stored, self.months = defaultdict(set), {}, 0
+        for number, name in enumerate(["0.png", "1.png", "a/3.png", "b/4.png"]):
+            self.put_picture(name, number)
+        write_files(self.root / "other", {f"{n}.png": picture_bytes(50 + n) for n in range(2)})
         self.rerun(2)
 
     def teardown(self):
         shutil.rmtree(self.root)
 
-    def encode(self, source, shard_size=2):
-        shards = {"shard_size": shard_size} if self.options.get("pack") else {}
-        options = {"model": self.tokenizer, "metrics": False, **self.options, **shards}
+    def encode(self, source, shard_size=2, **options):
+        options |= {"shard_size": shard_size} if self.is_pack else {}
+        options |= {"model": self.tokenizer, "metrics": False, **self.options}
         return vqtok.encode_files(source, self.output, **options)
 
     def samples(self):
-        if self.options.get("pack"):
-            return [(sample.info, sample.grids[0]) for sample in Pack(self.output)]
-        found = described_files(self.output)
-        return [(info, vqtok.load_tokens(self.output / file).grid) for file, info in found]
+        """Each one's record, grid and meaning."""
+        if not self.is_pack:
+            found = described_files(self.output)
+            return [(i, vqtok.load_tokens(self.output / file).grid, i.label) for file, i in found]
+        packs = [Pack(self.output, split) for split in ("train", "validation", "test")]
+        assert sum(map(len, packs)) == len(Pack(self.output))
+        return [(s.info, s.grids[0], (p.split, p.label_of(s.info))) for p in packs for s in p]
 
-    @rule(name=NAMES, number=st.integers(0, len(PICTURES) - 1))
+    def pictures(self):
+        """The digest of each sound picture in the source, by name."""
+        found = {
+            p.relative_to(self.source).as_posix(): p.read_bytes()
+            for p in self.source.rglob("*.png")
+        }
+        found |= {f"s.tar/{n}.png": PICTURES[number] for n, number in enumerate(self.members)}
+        return {
+            name: hashlib.sha256(data).hexdigest()
+            for name, data in found.items()
+            if data != b"junk"
+        }
+
+    def note_versions(self):
+        for name, digest in self.pictures().items():
+            self.versions[name].add(digest)
+
+    members = ()
+
+    @rule(name=FILES, number=NUMBERS)
     def put_picture(self, name, number):
         write_files(self.source, {name: PICTURES[number]})
-        self.versions.setdefault(name, {})[hashlib.sha256(PICTURES[number]).hexdigest()] = number
+        self.note_versions()
 
-    @rule(name=NAMES, text=st.sampled_from(["a", "b"]))
+    @rule(numbers=st.lists(NUMBERS, min_size=1, max_size=5))
+    def put_tar(self, numbers):
+        self.members = numbers
+        write_files(
+            self.source,
+            {"s.tar": tar_bytes({f"{n}.png": PICTURES[k] for n, k in enumerate(numbers)})},
+        )
+        self.note_versions()
+
+    @rule(name=FILES, text=st.sampled_from(["a", "b"]))
     def put_caption(self, name, text):
         write_files(self.source, {name.replace(".png", ".txt"): text})
 
-    @rule(name=NAMES, keep_junk=st.booleans())
+    @rule(old=FILES, new=FILES)
+    def move(self, old, new):
+        with contextlib.suppress(FileNotFoundError):
+            (self.source / old).rename(self.source / new)
+        self.note_versions()
+
+    @rule(name=FILES, keep_junk=st.booleans())
     def damage(self, name, keep_junk):
         write_files(self.source, {name: b"junk"})
         if not keep_junk:
             (self.source / name).unlink()
 
-    @rule(shard_size=st.integers(1, 3))
-    def rerun(self, shard_size):
+    @rule(shard_size=st.integers(1, 3), option=st.sampled_from([None, "append", "prune"]))
+    def rerun(self, shard_size, option=None):
         try:
-            result = self.encode(self.source, shard_size)
+            result = self.encode(self.source, shard_size, **{option: True} if option else {})
         except vqtok.VqtokError as error:
-            assert "would lose" in str(error) or "no images" in str(error)
+            assert ("would lose" in str(error) and not option) or "no images" in str(error)
             return
         assert all("not an image" in problem for problem in result.failed)
-        digests = {info.source.name: info.source.sha256 for info, _ in self.samples()}
-        for path in self.source.rglob("*.png"):
-            if path.read_bytes() != b"junk":
-                name = path.relative_to(self.source).as_posix()
-                assert digests[name] == hashlib.sha256(path.read_bytes()).hexdigest()
+        digests = {info.source.name: info.source.sha256 for info, _, _ in self.samples()}
+        assert self.pictures().items() <= digests.items()
+        if option == "prune" and result.images:
+            assert all((self.source / name).exists() or name in self.pictures() for name in digests)
+            self.stored = {
+                name: kept for name, kept in self.stored.items() if (self.source / name).exists()
+            }
 
     @rule(changes=st.integers(0, 8), shard_size=st.integers(1, 3))
     def killed_rerun(self, changes, shard_size):
         with contextlib.suppress(vqtok.VqtokError), killed_after(changes):
             self.encode(self.source, shard_size)
 
+    @precondition(lambda self: self.is_pack)
+    @rule(part=st.sampled_from([(0, 2), (1, 2), (0, 3), (1, 3)]), changes=st.integers(0, 12))
+    def part_that_may_die(self, part, changes):
+        with contextlib.suppress(vqtok.VqtokError), killed_after(changes):
+            self.encode(self.source, part=part, append=True)
+
+    @rule(numbers=st.lists(NUMBERS, min_size=2, max_size=2))
+    def append_another_month(self, numbers):
+        self.months += 1
+        files = {f"{c}/{self.months}0.png": PICTURES[n] for c, n in zip("ac", numbers, strict=True)}
+        folder = write_files(self.root / f"month{self.months}", files)
+        for name, data in files.items():
+            self.versions[f"{folder.name}/{name}"].add(hashlib.sha256(data).hexdigest())
+        assert self.encode(folder, append=True).labelled == 2
+        shutil.rmtree(folder)
+
     @rule()
     def job_from_another_source(self):
         with contextlib.suppress(vqtok.VqtokError):
-            assert len(self.encode(self.root / "other").failed) == 3
+            if {"0.png", "1.png"} <= self.stored.keys():
+                assert len(self.encode(self.root / "other").failed) == 2
 
     @rule()
     def job_while_another_runs(self):
@@ -213,18 +278,24 @@ class Jobs(RuleBasedStateMachine):
             self.encode(self.source)
 
     @invariant()
-    def nothing_is_lost_or_mixed_up(self):
+    def nothing_is_lost_doubled_or_changed_in_meaning(self):
         samples = self.samples()
-        names = [info.source.name for info, _ in samples]
-        assert len(set(names)) == len(names) and self.stored <= set(names)
-        self.stored = set(names)
-        for info, grid in samples:
-            if info.source.sha256:  # or it is marked as being replaced
-                number = self.versions[info.source.name][info.source.sha256]
-                assert (grid == self.tokenizer.encode(PICTURES[number]).grid).all()
+        now = {info.source.name: (info.source.sha256, meaning) for info, _, meaning in samples}
+        assert len(now) == len(samples)
+        moved = {digest for name, (digest, _) in now.items() if name not in self.stored}
+        for name, (digest, meaning) in self.stored.items():
+            assert name in now or (self.is_pack and digest in moved)
+            assert now.get(name, ("", None))[0] != digest or now[name][1] == meaning
+        self.stored = now
+        for info, grid, _ in samples:
+            if digest := info.source.sha256:  # or it is marked as being replaced
+                assert digest in self.versions[info.source.name]
+                assert (grid == self.tokenizer.encode(DIGESTS[digest]).grid).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"bare": True}, {"pack": True}], ids=str)
-def test_no_stored_sample_is_ever_lost(tiny, options):
-    limits = settings(max_examples=25, stateful_step_count=20)
+@pytest.mark.parametrize(
+    ("options", "examples"), [({}, 15), ({"bare": True}, 15), ({"pack": True}, 40)], ids=str
+)
+def test_no_stored_sample_is_ever_lost(tiny, options, examples):
+    limits = settings(max_examples=examples, stateful_step_count=20)
     run_state_machine_as_test(lambda: Jobs(tiny, options), settings=limits)

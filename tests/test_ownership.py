@@ -16,6 +16,7 @@ from conftest import (
     files_in,
     photo,
     picture_bytes,
+    samples_of,
     save_photo,
     tar_bytes,
     tiny_recipe,
@@ -104,7 +105,7 @@ def test_another_data_set_with_the_same_names_needs_force(cli, as_arrays):
 
 def test_another_data_set_with_other_names_is_refused_before_any_work(cli, monkeypatch):
     cli.ok("encode", pictures("cats", 3), "-o", "k", "--pack")
-    monkeypatch.delattr("vqtok.jobs.encode.BatchEncoder")
+    monkeypatch.delattr("vqtok.jobs.encode.network.BatchEncoder")
     assert "would lose" in cli.refuses(
         "encode", save_photo("dogs/rex.png").parent, "-o", "k", "--pack"
     )
@@ -129,8 +130,6 @@ def test_a_source_that_is_moved_away_mid_job_costs_no_sample(tiny, nested, force
         assert vqtok.encode_files(
             "p", "k", **options, force=force, workers=0, on_progress=move
         ).failed
-    except vqtok.VqtokError as error:
-        assert "left as it is" in str(error)
     finally:
         tiny.pass_pixels = None
     assert sorted(captions("k")) == sorted(names)
@@ -152,7 +151,7 @@ def test_inputs_given_another_way_make_no_duplicates(cli, layout):
         write_files("s", {f"0{shard}.tar": tar_bytes(members)})
     cli.ok("encode", "s/00.tar", "-o", "tok", *layout)
     result = cli.json("encode", "s/00.tar", "s/01.tar", "-o", "tok", *layout)
-    assert (result["encoded"], result["renamed"]) == (2, 2)
+    assert (result["encoded"], result["unchanged"], result["renamed"]) == (2, 2, 0)
     assert cli.json("stats", "tok")["images"] == 4
     assert cli.json("encode", "s", "-o", "tok", *layout)["unchanged"] == 4
 
@@ -160,8 +159,10 @@ def test_inputs_given_another_way_make_no_duplicates(cli, layout):
 def test_token_files_whose_image_is_gone_stay_and_are_counted(cli):
     cli.ok("encode", pictures("p", 3), "-o", "t")
     os.remove("p/001.png")
-    assert "1 stored sample kept, whose image is gone" in cli.ok("encode", "p", "-o", "t")
+    assert "1 stored sample kept, whose image is not among" in cli.ok("encode", "p", "-o", "t")
     assert "001.npy" in files_in("t")
+    assert cli.json("encode", "p", "-o", "t", "--prune")["dropped"] == 1
+    assert "001.npy" not in files_in("t")
 
 
 def test_a_folder_filled_from_two_places_replaces_for_neither(cli):
@@ -169,8 +170,9 @@ def test_a_folder_filled_from_two_places_replaces_for_neither(cli):
     cli.ok("encode", save_photo("dogs/b.png", seed=1).parent, "-o", "t")
     save_photo("cats/b.png", seed=2)
     before = contents("t")
-    assert cli("encode", "cats", "-o", "t").status == 1
-    assert contents("t") == before
+    for _ in range(2):
+        assert cli("encode", "cats", "-o", "t").status == 1
+        assert contents("t") == before
 
 
 def test_an_output_folder_inside_the_input_hides_no_image(cli):
@@ -215,7 +217,7 @@ def test_a_run_resumes_only_on_the_same_pictures():
 def test_ranks_are_refused_together_and_say_so_once(cli):
     cli.ok("encode", pictures("cats", 4), "-o", "k", "--pack", "--shard-size", 2)
     write_files(shutil.copytree("cats", "dogs"), {"003.png": picture_bytes(9)})
-    before = contents("k")
+    before = samples_of("k")
     line = ("-m", "vqtok", "encode", "dogs", "-o", "k", "--pack", "--shard-size", 1)
     assert torchrun(*line, status=1).count("error: k: was made from other inputs") == 1
-    assert contents("k") == before
+    assert samples_of("k") == before

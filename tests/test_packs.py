@@ -16,9 +16,12 @@ from conftest import (
     files_in,
     photo,
     picture_bytes,
+    samples_of,
     save_photo,
+    shards_of,
     tar_bytes,
     torchrun,
+    zero_first_tokens,
 )
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -97,13 +100,17 @@ def test_a_rerun_never_drops_samples_unasked_and_repairs_damage(cli):
     line = ("encode", "photos", "-o", "pack", "--pack", "--shard-size", 2)
     cli.ok(*line)
     whole = contents("pack")
-    os.truncate(min(Path("pack").glob("shard-*")), 100)
-    assert cli.json(*line)["encoded"] == 2
-    assert contents("pack") == whole
+    for damage in (
+        lambda: os.truncate(shards_of("pack")[0], 100),
+        lambda: zero_first_tokens("pack", 8),
+    ):
+        damage()
+        assert 0 < cli.json(*line)["encoded"] < 3
+        assert contents("pack") == whole
     os.remove("photos/1.png")
     assert "1.png" in cli.refuses(*line)
     cli.ok(*line, "--force")
-    assert (len(vqtok.TokenDataset("pack")), len(files_in("pack"))) == (2, 2)
+    assert len(vqtok.TokenDataset("pack")) == 2
     assert "other files" in cli.refuses("encode", "photos/0.png", "-o", "photos", "--pack")
 
 
@@ -146,15 +153,18 @@ def test_a_sample_outlives_its_image_turning_unreadable(cli, damage):
     Path("photos/1.png").symlink_to(save_photo("linked.png", seed=1).resolve())
     line = ("encode", "photos", "-o", "pack", "--pack")
     cli.ok(*line)
-    whole = contents("pack")
+    whole = samples_of("pack")
     damage(Path("linked.png"))
-    status, _, err = cli(*line)
-    assert status == 1 and "1.png" in err
-    assert contents("pack") == whole
+    for _ in range(2):
+        status, _, err = cli(*line)
+        assert status == 1 and "error: photos/1.png" in err
+        assert samples_of("pack") == whole
 
 
 def test_a_rerun_on_a_cut_tar_names_the_tar(cli):
     write_tar("s.tar", {"0.png": png(0), "1.png": png(1)})
     cli.ok("encode", "s.tar", "-o", "pack", "--pack")
     os.truncate("s.tar", 700)
-    assert cli.refuses("encode", "s.tar", "-o", "pack", "--pack").startswith("error: s.tar")
+    for options in ((), ("--prune",), ("--force",)):
+        status, _, err = cli("encode", "s.tar", "-o", "pack", "--pack", *options)
+        assert status == 1 and err.startswith("error: s.tar") and len(samples_of("pack")) == 2

@@ -41,6 +41,21 @@ def test_a_pack_of_0_2_keeps_its_captions_labels_splits_and_fields(cli, name):
         assert cli.json("encode", f"0.2/{name}", "-o", pack, "--pack")["encoded"] == 0
 
 
+@pytest.mark.parametrize("options", [("--append",), ()])
+@pytest.mark.parametrize("name", ["flat", "classes", "shards", "table", "../photos"])
+def test_old_packs_grow_with_the_same_names_splits_and_labels(cli, name, options):
+    pack = "pack" if name == "../photos" else f"0.2/{name}.pack"
+    before = splits_and_labels(pack)
+    write_files("more", {"new.png": picture_bytes(77), "a.jpg": picture_bytes(78)})
+    for inputs in (["more"] if options else [f"0.2/{name}", "more"], [f"0.2/{name}", "more"]):
+        cli.ok("encode", *inputs, "-o", pack, "--pack", *options)
+        after = splits_and_labels(pack)
+        assert {name: after.pop(name) for name in before} == before
+        assert sorted(after) == ["more/a.jpg", "more/new.png"]
+    assert cli.json("encode", *inputs, "-o", pack, "--pack", "--prune")["encoded"] == 0
+    assert len(splits_and_labels(pack)) == len(before) + 2
+
+
 def test_an_option_overrules_what_0_2_guessed(cli):
     cli.ok("encode", "0.2/classes", "-o", "0.2/classes.pack", "--pack", "--layout", "{split}/**")
     assert {label for _, label in splits_and_labels("0.2/classes.pack").values()} == {-1}

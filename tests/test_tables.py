@@ -179,13 +179,13 @@ def test_rows_without_pictures_and_pictures_without_rows_are_counted(cli):
     assert result["passed_over"] == {"row without a picture": 2}
 
 
-def test_a_new_class_renumbers_and_an_unreadable_one_keeps_its_number(cli):
+def test_a_new_class_comes_last_and_an_unreadable_one_keeps_its_number(cli):
     write_files("d", {"b/0.png": "junk", "c/0.png": picture_bytes()})
     cli("encode", "d", "-o", "k", "--pack")
     assert labels("k") == {"c/0.png": 1}
     write_files("d", {"a/0.png": picture_bytes(1)})
     cli("encode", "d", "-o", "k", "--pack")
-    assert labels("k") == {"a/0.png": 0, "c/0.png": 2}
+    assert labels("k") == {"a/0.png": 2, "c/0.png": 1}
 
 
 def test_split_folders_are_splits_whether_given_whole_or_one_by_one(cli):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vqtok.errors import VqtokError as VqtokError
     from vqtok.images.read import read_image as read_image
     from vqtok.jobs.decode import decode_files as decode_files
-    from vqtok.jobs.encode import encode_files as encode_files
+    from vqtok.jobs.encode.job import encode_files as encode_files
     from vqtok.jobs.export import export as export
     from vqtok.jobs.info import info as info
     from vqtok.jobs.stats import measure as measure
@@ -39,7 +39,7 @@ _MODULES = {
     "VqtokError": "errors",
     "bundled_models": "models.catalog",
     "decode_files": "jobs.decode",
-    "encode_files": "jobs.encode",
+    "encode_files": "jobs.encode.job",
     "export": "jobs.export",
     "info": "jobs.info",
     "load": "tokenizer",

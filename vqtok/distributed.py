@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vqtok.errors import UsageError, VqtokError
@@ -21,7 +23,22 @@ _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 def is_launched() -> bool:
     """Whether torchrun or its like started this process. A stray RANK alone does not say so."""
-    return all(map(os.environ.get, _LAUNCH_VARIABLES)) and os.environ["WORLD_SIZE"] != "1"
+    is_set = all(map(os.environ.get, _LAUNCH_VARIABLES)) and os.environ["WORLD_SIZE"] != "1"
+    return is_set and not _is_child_of_rank(os.getppid())
+
+
+@cache
+def _is_child_of_rank(parent: int) -> bool:
+    """It then has that rank's variables, but the other ranks do not wait for it. A shell script
+    that torchrun runs is no such parent. Only Linux tells.
+    """
+    own = {f"{name}={os.environ.get(name)}".encode() for name in ("RANK", "LOCAL_RANK")}
+    with suppress(OSError, ValueError):
+        while own <= set(Path(f"/proc/{parent}/environ").read_bytes().split(b"\0")):
+            if Path(os.readlink(f"/proc/{parent}/exe")).name.startswith("python"):
+                return True
+            parent = int(Path(f"/proc/{parent}/stat").read_text().rpartition(")")[2].split()[1])
+    return False
 
 
 def is_first_process() -> bool:

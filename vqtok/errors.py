@@ -1,5 +1,6 @@
 """The errors that vqtok raises on purpose. Each message is one line for a user to act on."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -17,10 +18,20 @@ class UsageError(VqtokError):
     """The options contradict each other, or a needed one is missing."""
 
 
+class TryAgain(VqtokError):
+    """The cause lies in the surroundings or the options, so the same file may work next time."""
+
+
+def without_secrets(text: str) -> str:
+    """Each URL in it loses its password and its query, which may be a signature."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\")]*", r"\1", text)
+
+
 def cause_of(error: BaseException) -> str:
     """Another library's error as a clause that fits in one line."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return " ".join(text.split())[:200].rstrip(".")
+    return " ".join(without_secrets(text).split())[:200].rstrip(".")
 
 
 def first_problem(error: "ValidationError") -> str:
@@ -40,7 +51,7 @@ def reading(name: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise VqtokError(
+        raise TryAgain(
             f"{name}: cannot be read ({cause_of(error)}). Check the path and its permissions."
         ) from error
 
@@ -51,7 +62,7 @@ def temporary_space(name: object, failure: type[Exception] = OSError) -> Iterato
     try:
         yield
     except failure as error:
-        raise VqtokError(
+        raise TryAgain(
             f"{name}: needs room in the temp folder ({cause_of(error)}). "
             "Free some, or set TMPDIR to another folder."
         ) from error
@@ -64,7 +75,7 @@ def damaged(name: object, cause: str) -> VqtokError:
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Refuse work whose optional libraries are not installed."""
     if missing := [module.replace("_", "-") for module in modules if find_spec(module) is None]:
-        raise VqtokError(
+        raise TryAgain(
             f"{purpose} needs vqtok's optional '{extra}' extra. "
             f"Run: pip install {' '.join(missing)}"
         )

@@ -1,6 +1,6 @@
 """Stated limits, checked from headers before anything large is allocated."""
 
-from vqtok.errors import VqtokError
+from vqtok.errors import TryAgain
 
 MAX_PIXELS = 256_000_000
 MAX_CODEBOOK_SIZE = 1 << 20
@@ -11,7 +11,7 @@ MAX_MEMBER_BYTES = 1 << 30
 MAX_CROPS = 64
 
 
-class TooManyPixels(VqtokError):
+class TooManyPixels(TryAgain):
     """A picture is larger than the caller allows."""
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -58,15 +58,21 @@ class Workers:
         self._thread_goes_first = count is None
         self._trays = trays.Trays()
         self._waited = 0.0
+        self._running: set[Future[Any]] = set()  # in the processes
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        if self._processes:
-            self._processes.shutdown()  # the few tasks in hand are short
-        self._trays.close()
+        try:
+            self._thread.shutdown(cancel_futures=True)
+            wait(list(self._running))  # the few tasks in hand are short
+            self._running.clear()
+        finally:
+            # After a second Ctrl-C some are left, and nothing waits for them.
+            if self._processes:
+                self._processes.shutdown(kill_workers=bool(self._running))
+            self._trays.close()
 
     @property
     def backlog(self) -> int:
@@ -113,11 +119,23 @@ class Workers:
         return result if task.tray is None else self._trays.collect(task.tray, result)
 
     def _send(self, function: Callable[..., T], *arguments: Any, by_tray: bool) -> Task[T]:
-        if by_tray and (tray := self._trays.lay(function, *arguments)) is not None:
-            return Task(self._processes.submit(trays.serve, os.getpid(), tray), tray)
-        return Task(self._processes.submit(function, *arguments))
+        tray = self._trays.lay(function, *arguments) if by_tray else None
+        call = (function, *arguments) if tray is None else (trays.serve, os.getpid(), tray)
+        self._running.add(future := self._processes.submit(*call))
+        future.add_done_callback(self._running.discard)
+        return Task(future, tray)
 
     def _start(self) -> None:
+        """Where the system has no room for processes, the thread does the work."""
+        try:
+            self._start_processes()
+        except (OSError, UnboundLocalError):  # loky's own error, when it cannot open a pipe
+            for process in multiprocessing.active_children():
+                if process.name.startswith("Loky"):
+                    process.terminate()
+            self._count, self._processes = 0, None
+
+    def _start_processes(self) -> None:
         import loky
 
         self._processes = loky.ProcessPoolExecutor(

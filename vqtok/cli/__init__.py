@@ -1,5 +1,6 @@
 """The command line. Commands import the library when they run, so --help never waits for torch."""
 
+import errno
 import io
 import os
 import re
@@ -63,6 +64,11 @@ def main(arguments: list[str] | None = None) -> None:
             time.sleep(_RANK_GRACE_SECONDS)
         complain(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        complain("Too many open files. Raise the limit with ulimit -n, or use fewer --workers.")
+        sys.exit(1)
     except (MemoryError, RuntimeError) as error:
         # torch reports a failed allocation as a RuntimeError.
         if isinstance(error, RuntimeError) and not re.search("out of memory|allocate", str(error)):

@@ -1,7 +1,6 @@
 """vqtok decode"""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,7 +20,7 @@ EXAMPLES = options.examples(
 
 
 def decode(
-    inputs: Annotated[list[Path], typer.Argument(help="Token files, folders or packs.")],
+    inputs: Annotated[list[str], typer.Argument(help="Token files, folders or packs.")],
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="An image file, or a folder.")
     ] = None,

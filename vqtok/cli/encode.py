@@ -1,7 +1,6 @@
 """vqtok encode"""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -16,16 +15,19 @@ EXAMPLES = options.examples(
     "encode img.png",
     "encode data/ --layout '{split}/{label}/*' --table captions.csv --dry-run",
     "encode data/ -o pack/ --pack --size 256 --flip --crops 5",
+    "encode 's3://b/{0000..1999}.tar' -o s3://b/pack --pack --part 7/64",
 )
 
 
 def encode(
     inputs: Annotated[
-        list[Path], typer.Argument(help="Images, folders, tars, zips, parquet files or arrays.")
+        list[str], typer.Argument(help="Images, folders, tars, zips, parquet files or arrays.")
     ],
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", help="A .npy or .safetensors file, or a folder."),
+        typer.Option(
+            "--output", "-o", help="A .npy or .safetensors file, a folder, or a pack's URL."
+        ),
     ] = None,
     model: options.Model = None,
     format: Annotated[
@@ -34,7 +36,16 @@ def encode(
     ] = None,
     bare: Annotated[bool, typer.Option("--bare", help="Write the grid alone.")] = False,
     pack: Annotated[bool, typer.Option("--pack", help="Write shards, not a file each.")] = False,
-    shard_size: Annotated[int | None, typer.Option(help="Images in a shard (1000).")] = None,
+    shard_size: Annotated[int | None, typer.Option(help="Images in a shard, about (1000).")] = None,
+    part: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Do one share of a pack, counted from 0.")
+    ] = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="Keep stored samples whose inputs are not given.")
+    ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Drop those samples, and replaced shards.")
+    ] = False,
     size: options.Size = None,
     filter: options.Filter = "lanczos",
     buckets: options.Buckets = False,
@@ -76,26 +87,7 @@ def encode(
     quiet: options.Quiet = False,
 ) -> None:
     """Turn images into tokens."""
-    from vqtok.images.options import ReadOptions
-    from vqtok.jobs.targets import encode_target
-    from vqtok.sources.inputs import input_paths
-
-    # Wrong usage is refused here, without the wait for torch.
-    reading = ReadOptions(
-        options.parse_size(size), filter, background, frame, max_pixels, buckets, flip, crops
-    )
-    encode_target(
-        input_paths(inputs),
-        output,
-        format,
-        reading,
-        shard_size,
-        bare=bare,
-        pack=pack,
-        dry_run=dry_run,
-    )
-
-    from vqtok.jobs.encode import encode_files
+    from vqtok.jobs.encode.job import encode_files
 
     with image_progress("encoding", quiet=quiet) as on_progress:
         result = encode_files(
@@ -106,7 +98,17 @@ def encode(
             bare=bare,
             pack=pack,
             shard_size=shard_size,
-            **asdict(reading),
+            part=options.parse_part(part),
+            append=append,
+            prune=prune,
+            size=options.parse_size(size),
+            filter=filter,
+            buckets=buckets,
+            flip=flip,
+            crops=crops,
+            background=background,
+            frame=frame,
+            max_pixels=max_pixels,
             layout=layout,
             tables=tables,
             image_field=image_field,

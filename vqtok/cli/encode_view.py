@@ -3,16 +3,20 @@
 from textwrap import shorten
 from typing import TYPE_CHECKING
 
+from rich.filesize import decimal
+
 from vqtok.cli.output import counted, job_summary, listed, named, say, show_inputs
 
 if TYPE_CHECKING:
-    from vqtok.jobs.encode_result import EncodeResult
+    from vqtok.jobs.encode.result import EncodeResult
 
 
 def show(result: "EncodeResult", frame: int) -> None:
     if result.dry_run:
         failed = f", {len(result.failed):,} failed" if result.failed else ""
         say(f"Dry run: {counted(result.images, 'image')} found{failed}, and nothing written")
+        if result.units is not None:
+            say(f"  plan: read {result.units_to_read:,} of {counted(result.units, 'unit')} of work")
         _show_meaning(result)
     elif picture := result.picture:
         rows, columns = picture["grid"]
@@ -24,6 +28,7 @@ def show(result: "EncodeResult", frame: int) -> None:
         )
     else:
         place = result.output or "beside the images"
+        place = f"{place}, part {result.part[0]}/{result.part[1]}" if result.part else place
         say(f"{place}: {job_summary(result.encoded, f'encoded with {result.model}', result)}")
         if result.output and result.images:
             _show_meaning(result)
@@ -34,11 +39,12 @@ def show(result: "EncodeResult", frame: int) -> None:
         sample = f" (of {result.measured:,})" if result.measured < result.images else ""
         dial = f" at realism {result.realism:g}" if result.realism else ""
         quality = "" if result.psnr is None else f", PSNR {result.psnr:.2f} dB{dial}{sample}"
-        say(
-            f"  {counted(result.tokens, 'token')}, {result.bits_per_pixel:.3f} bits/pixel, "
-            f"{counted(result.codes_used, 'code')} used{quality}"
-        )
+        codes = "" if result.codes_used is None else f", {counted(result.codes_used, 'code')} used"
+        rate = f"{result.bits_per_pixel:.3f} bits/pixel"
+        say(f"  {counted(result.tokens, 'token')}, {rate}{codes}{quality}")
     _show_left_out(result)
+    if result.part and not result.dry_run:
+        say("  to finish the pack, run the same command without --part")
     if result.examples:
         say("  for example:")
     for example in result.examples:
@@ -77,13 +83,17 @@ def _show_meaning(result: "EncodeResult") -> None:
 def _show_changes(result: "EncodeResult") -> None:
     changes = {
         "with a new caption, label or field": result.updated,
-        "renamed to match the inputs": result.renamed,
-        "kept, whose image is gone from the inputs": result.orphaned,
+        "renamed, whose image has been moved": result.renamed,
+        "kept, whose image is not among the inputs": result.orphaned,
         "dropped, whose image is gone from the inputs": result.dropped,
     }
     for what, count in changes.items():
         if count:
             say(f"  {counted(count, 'stored sample')} {what}")
+    if result.prunable_bytes:
+        say(f"  old shards stay for readers; --prune frees {decimal(result.prunable_bytes)}")
+    if result.freed_bytes:
+        say(f"  {decimal(result.freed_bytes)} of replaced shards removed")
 
 
 def _show_left_out(result: "EncodeResult") -> None:

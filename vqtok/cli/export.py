@@ -15,7 +15,7 @@ EXAMPLES = options.examples("export pack/ -o tokens.parquet", "export f8-v2 -o o
 
 
 def export(
-    source: Annotated[str, typer.Argument(help="A pack, or a model.")],
+    source: Annotated[list[str], typer.Argument(help="A pack or several, or a model.")],
     output: Annotated[
         str, typer.Option("--output", "-o", help="A .parquet file, or a folder for ONNX.")
     ],

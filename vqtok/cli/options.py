@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from typing import Annotated, Literal
 
 import typer
@@ -91,6 +92,16 @@ def parse_size(text: str | None) -> int | tuple[int, int] | None:
     if len(sides := _sides(text)) not in (1, 2):
         raise UsageError(f"--size {text}: not a size. Write 256, or height x width as in 256x384.")
     return sides[0] if len(sides) == 1 else (sides[0], sides[1])
+
+
+def parse_part(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)):
+        raise UsageError(
+            f"--part {text}: not a part. Write its number and their count, as in 7/64."
+        )
+    return int(found[1]), int(found[2])
 
 
 def examples(*lines: str) -> str:

@@ -23,7 +23,7 @@ from vqtok.distributed import is_first_process
 
 if TYPE_CHECKING:
     from vqtok.jobs.decode import DecodeResult
-    from vqtok.jobs.encode_result import EncodeResult
+    from vqtok.jobs.encode.result import EncodeResult
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -141,7 +141,7 @@ def log_lines(*, quiet: bool, every: float = 30.0) -> Callable[[str], None]:
 @contextmanager
 def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], None]]:
     """Yields a callback that takes the images done and their total."""
-    from vqtok.sources.scan import Estimate
+    from vqtok.sources.total import Estimate
 
     rate = TextColumn("{task.fields[rate]:,.1f} images/s")
     count = TextColumn("{task.fields[count]}")

@@ -21,7 +21,7 @@ EXAMPLES = options.examples(
 
 def stats(
     inputs: Annotated[
-        list[Path] | None, typer.Argument(help="Images, tokens, a pack, or run folders.")
+        list[str] | None, typer.Argument(help="Images, tokens, a pack, or run folders.")
     ] = None,
     models: Annotated[
         list[str] | None, typer.Option("--model", "-m", help="A model; repeat it to compare.")
@@ -78,7 +78,7 @@ def stats(
         raise UsageError(f"{output}: -o writes JSON. Use --report for a page, --csv for a table.")
     existing = [path for path in files if os.path.exists(path)]
     for path in files:
-        check_stats_output(path, inputs or [], force=force)
+        check_stats_output(path, map(Path, inputs or []), force=force)
     # Not left to typer, which would split a path in the variable at its spaces.
     default = os.environ.get("VQTOK_MODEL")
     with image_progress("measuring", quiet=quiet) as on_progress:

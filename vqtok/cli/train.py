@@ -34,7 +34,7 @@ EXAMPLES = options.examples(
 
 def train(
     inputs: Annotated[
-        list[Path], typer.Argument(help="Images, folders, tars, zips, parquet files or arrays.")
+        list[str], typer.Argument(help="Images, folders, tars, zips, parquet files or arrays.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The run folder.")] = Path("run"),
     config: Annotated[Path | None, typer.Option(help="A TOML recipe; flags override it.")] = None,

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from PIL import Image, ImageFile, TiffImagePlugin
 
-from vqtok.errors import VqtokError, cause_of, require_extra
+from vqtok.errors import TryAgain, VqtokError, cause_of, require_extra
 from vqtok.images import containers
 from vqtok.images.colour import UndefinedColour
 from vqtok.lending import Change, Loan
@@ -77,7 +77,7 @@ def decoding(name: object, max_pixels: int) -> Iterator[None]:
             "Raise it with --max-pixels if you have the memory."
         ) from error
     except MemoryError as error:
-        raise VqtokError(f"{name}: does not fit in memory. Use a smaller copy.") from error
+        raise TryAgain(f"{name}: does not fit in memory. Use a smaller copy.") from error
     except Exception as error:  # Pillow's decoders raise a dozen types on damaged data
         raise VqtokError(
             f"{name}: the image is truncated or damaged ({cause_of(error)}). "

@@ -16,12 +16,13 @@ from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
 from vqtok.jobs.batching import concatenated, in_batches
 from vqtok.jobs.decode_plan import Action, Plan, Task
-from vqtok.jobs.pipeline import Progress
 from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
+from vqtok.sources.total import Progress
+from vqtok.storage.atomic import remove_partial_files
 from vqtok.storage.lock import owning
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.stored import GridOptions
@@ -106,9 +107,12 @@ def decode_files(
 def _write_each(
     plan: Plan, team: Team, workers: int | None, on_progress: Progress, *, force: bool
 ) -> _Done:
-    actions, last = bytearray(), None
+    actions, last, folders = bytearray(), None, set()
     for last in plan.tasks():
         actions.append(plan.action_for(last, force=force))
+        folders.add(last.path.parent)
+    for folder in folders if plan.target.folder and team.leads else ():
+        remove_partial_files(folder)
     team.gather(None)  # every rank has judged the output as it was
     total = len(actions) - actions.count(Action.SKIP)
 

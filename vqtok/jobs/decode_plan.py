@@ -23,6 +23,7 @@ from vqtok.sources.inputs import PathLike
 from vqtok.sources.names import is_safe_name
 from vqtok.sources.sample import stem_of
 from vqtok.storage.atomic import check_output, fitted
+from vqtok.storage.locations import Location
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens
@@ -65,7 +66,7 @@ class Plan:
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[Location],
         options: GridOptions,
         model: ModelSpec | Tokenizer | None,
         realism: float | None,
@@ -79,14 +80,16 @@ class Plan:
         self.failed: dict[str, None] = {}
         self.passed_over: Counter[str] = Counter()
         self._stems: Counter[int] = Counter()
+        self._spellings: dict[int, int] = {}  # the first of each name, by its lower case
         self._originals: set[int] = set()
 
     def aim(self, output: PathLike | None, format: str | None, *, sheet: bool) -> None:
         """Look through the tokens, to learn what -o means and which names would clash."""
-        names_picture = output is not None and Path(output).suffix.lower() in IMAGE_SUFFIXES
+        names_picture = output is not None and Path(str(output)).suffix.lower() in IMAGE_SUFFIXES
         batch = False
         for stored in islice(self._found(), self._limit):
             self._stems[hash(stem_of(stored.name).casefold())] += 1
+            self._spellings.setdefault(hash(stored.name.casefold()), hash(stored.name))
             batch |= stored.grids.ndim == 3 and (len(stored.grids) > 1 or not names_picture)
             if stored.origin:
                 self._originals.add(hash(stored.origin.source.sha256))
@@ -170,6 +173,11 @@ class Plan:
         stem = stem_of(stored.name).casefold()
         if self._stems[hash(stem)] == 1 and self._stems[hash(stem_of(stem))] < 2:
             name = stem_of(name)
+        elif self._spellings.get(hash(stored.name.casefold()), hash(stored.name)) != hash(
+            stored.name
+        ):
+            # Some disks take A.png and a.png for one file.
+            name += "-" + hashlib.sha256(os.fsencode(stored.name)).hexdigest()[:8]
         base, mark = (os.path.join(folder, name), "") if folder else (name, ".decoded")
         if stored.grids.ndim == 2:
             return Path(fitted(base, mark + suffix))

@@ -1,9 +1,9 @@
 """A pack as parquet, or a model as ONNX."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ from vqtok.errors import UsageError, require_extra
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
 from vqtok.sources.annotation import caption_in
-from vqtok.sources.inputs import PathLike, input_paths
-from vqtok.sources.labels import SPLITS
-from vqtok.storage.atomic import atomic_path, check_output, write_bytes
-from vqtok.storage.lock import owning, settled
-from vqtok.tokens.pack import Pack
+from vqtok.sources.inputs import input_paths
+from vqtok.storage.locations import Location, PathLike, check_new, settled, staged, write
+from vqtok.storage.lock import owning
+from vqtok.storage.remote import Url
+from vqtok.tokens.pack import Packs
 
 _GROUP_TOKENS = 1 << 22
 _GROUP_ROWS = 1 << 14
@@ -24,7 +24,7 @@ _GROUP_ROWS = 1 << 14
 
 @dataclass(frozen=True)
 class ExportResult:
-    files: list[Path]
+    files: list[Location]
     model: str
     replaced: int
     rows: int | None = None  # of a parquet file
@@ -32,31 +32,32 @@ class ExportResult:
 
 
 def export(
-    source: ModelSpec,
+    source: ModelSpec | Sequence[PathLike],
     output: PathLike,
     *,
     split: str | None = None,
     realism: float | None = None,
     force: bool = False,
 ) -> ExportResult:
-    """What `vqtok export` does: a pack to a .parquet file, or a model to a folder of ONNX files."""
+    """What `vqtok export` does: packs to a .parquet file, or a model to a folder of ONNX files."""
     path = settled(output)
     if path.suffix.lower() == ".parquet":
         if realism is not None:
             raise UsageError("--realism is for a decoder, not for tokens. Leave it out.")
-        return _export_pack(Pack(input_paths(source)[0]), path, split, force=force)
+        return _export_packs(Packs(input_paths(source), split, in_order=True), path, force=force)
+    models = [source] if isinstance(source, str | os.PathLike | Url) else source
     names_folder = str(output).endswith(("/", "\\")) or path.is_dir() or not path.suffix
-    if split or not names_folder:
+    if split or not names_folder or len(models) != 1:
         raise UsageError(
-            f"{output}: a pack is exported to a .parquet file, and a model to a folder such as "
+            f"{path}: packs are exported to a .parquet file, and one model to a folder such as "
             "onnx/ (with no --split). Name one of those."
         )
     check_realism(realism)
-    return _export_model(source, path, realism, force=force)
+    return _export_model(models[0], path, realism, force=force)
 
 
 def _export_model(
-    model: ModelSpec, folder: Path, realism: float | None, *, force: bool
+    model: ModelSpec, folder: Location, realism: float | None, *, force: bool
 ) -> ExportResult:
     require_extra("onnx", "export to ONNX", "onnx", "onnxscript")
     from vqtok.models.onnx import onnx_files  # a pack's export needs no torch
@@ -66,34 +67,39 @@ def _export_model(
     realism = tokenizer.realism_for(realism)
     files = [folder / "encoder.onnx", folder / "decoder.onnx"]
     with owning(folder):
-        replaced = sum(check_output(file, force=force) for file in files)
+        replaced = sum(check_new(file, force=force) for file in files)
         exported = onnx_files(tokenizer.network, tokenizer.info, realism)
         for file, data in zip(files, exported, strict=True):
-            write_bytes(file, data)
+            write(file, data)
     return ExportResult(files, tokenizer.name, replaced, realism=realism)
 
 
-def _export_pack(pack: Pack, path: Path, split: str | None, *, force: bool) -> ExportResult:
+def _export_packs(packs: Packs, path: Location, *, force: bool) -> ExportResult:
     require_extra("parquet", f"{path}: parquet", "pyarrow")
     import pyarrow as pa
     import pyarrow.parquet
 
-    replace, index = check_output(path, force=force), pack.index
+    replace, index = check_new(path, force=force), packs.index
+    indexes = [pack.index for pack in packs.packs]
     columns = {"tokens": pa.list_(pa.int32()), "rows": pa.int32(), "columns": pa.int32()}
     columns |= {"name": pa.string(), "caption": pa.string(), "label": pa.int64()}
-    columns |= {"view": pa.int32()} if index.preprocessing.views > 1 else {}
-    columns |= {"split": pa.string()} if index.splits else {}
-    label = {"label": {"names": index.classes, "_type": "ClassLabel"}} if index.classes else {}
+    columns |= {"view": pa.int32()} if any(one.preprocessing.views > 1 for one in indexes) else {}
+    columns |= {"split": pa.string()} if any(one.splits for one in indexes) else {}
+    label = (
+        {"label": {"names": list(map(_valid, packs.classes)), "_type": "ClassLabel"}}
+        if packs.classes
+        else {}
+    )
     about = index.model_dump(include={"model", "stride", "codebook_size", "preprocessing"})
     metadata = {"huggingface": {"info": {"features": label}}, "vqtok": about}
     schema = pa.schema(columns, {key: json.dumps(value) for key, value in metadata.items()})
-    count, positions = 0, pack.positions(split)
+    count = 0
     with (
-        atomic_path(path, replace=replace, durable=True) as partial,
+        staged(path, replace=replace) as partial,
         partial.open("xb") as file,
         pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer,
     ):
-        for rows in _row_groups(pack, positions):
+        for rows in _row_groups(packs):
             cells = {name: [row[name] for row in rows] for name in columns}
             ends = np.cumsum([0, *map(len, cells["tokens"])], dtype=np.int32)
             tokens = pa.ListArray.from_arrays(ends, np.concatenate(cells["tokens"], dtype=np.int32))
@@ -102,19 +108,21 @@ def _export_pack(pack: Pack, path: Path, split: str | None, *, force: bool) -> E
     return ExportResult([path], index.model.name, replace, rows=count)
 
 
-def _row_groups(pack: Pack, positions: range | np.ndarray) -> Iterator[list[dict[str, Any]]]:
+def _row_groups(packs: Packs) -> Iterator[list[dict[str, Any]]]:
     """A row for each view."""
     rows: list[dict[str, Any]] = []
     tokens = 0
-    for position in positions:
-        grids, info = encoded = pack.read(position)
+    splits = (split for pack in packs.packs for split in pack.splits())
+    for position, split in enumerate(splits):
+        encoded, label = packs.read(position)
+        grids, info = encoded
         shared = {
             "rows": grids.shape[1],
             "columns": grids.shape[2],
             "name": _valid(encoded.name),
             "caption": _valid(caption_in(info.texts)),
-            "label": pack.label_of(info),
-            "split": info.split or SPLITS[0],
+            "label": label,
+            "split": _valid(info.split or split),
         }
         rows += [shared | {"tokens": grid.ravel(), "view": n} for n, grid in enumerate(grids)]
         tokens += grids.size

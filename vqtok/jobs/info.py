@@ -1,29 +1,34 @@
 """What a pack, a token folder, a token file or a model is, from its own records."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from vqtok.errors import VqtokError
+from vqtok.jobs.encode.plan import PackFolder
+from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import ModelSpec, find_model
 from vqtok.models.file import read_model_info
-from vqtok.sources.annotation import caption_in
-from vqtok.sources.labels import SPLITS, number_classes
+from vqtok.sources.annotation import Annotation, caption_in
+from vqtok.storage.locations import Location, located
 from vqtok.storage.records import kind_of_file
-from vqtok.tokens.collection import MODEL_FILE, Collection, read_collection
+from vqtok.storage.remote import Url
+from vqtok.tokens.collection import MODEL_FILE, Collection
 from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files
 from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
+from vqtok.tokens.shard import SHARD_FILE
 
 
 def info(source: ModelSpec) -> dict[str, Any]:
     """What `vqtok info --json` prints. It loads no model."""
-    path = Path(source)
-    if path.is_dir():
-        record = read_collection(path)
-        if record and record.layout == "pack":
-            return _pack(path, record)
+    path = located(source)
+    record = Collection.read(path) if path.is_dir() else None
+    if record and record.layout == "pack":
+        return _pack(path)
+    if isinstance(path, Url):
+        pass  # a model file
+    elif path.is_dir():
         if record or not (path / MODEL_FILE).exists():
             return _folder(path, record)
     elif path.suffix.lower() in TOKEN_SUFFIXES and kind_of_file(path) != "model":
@@ -45,37 +50,52 @@ def info(source: ModelSpec) -> dict[str, Any]:
     }
 
 
-def _pack(path: Path, index: Collection) -> dict[str, Any]:
+def _pack(path: Location) -> dict[str, Any]:
+    folder = PackFolder(path)
+    index = folder.index
+    assert index
     facts = {"kind": "pack", **_made_with(index), "finished": index.finished}
     if index.finished:
-        pack = Pack(path)
+        listed = {entry.file for entry in index.shards}
+        sizes = {
+            name: stat.size for name, stat in folder.files.items() if SHARD_FILE.fullmatch(name)
+        }
         facts |= {
-            "images": len(pack),
+            "images": len(Pack(path)),
             "shards": len(index.shards),
-            "bytes": sum((path / entry.file).stat().st_size for entry in index.shards),
+            "bytes": sum(sizes[file] for file in listed),
+            "unlisted_bytes": sum(sizes[file] for file in sizes.keys() - listed) or None,
             "classes": list(index.classes),
-            "splits": {split: len(pack.positions(split)) for split in index.splits or SPLITS},
-            "splits_hashed": not index.splits,
+            "splits": {split: len(Pack(path, split)) for split in index.split_names},
+            "splits_hashed": index.has_hashed_splits,
             "fields": list(index.fields),
+        }
+    if (pending := folder.pending()) or not index.finished:
+        tally = Tally.of(manifest.tally for manifest in pending)
+        facts["uncommitted"] = {
+            "images": tally.images,
+            "failed": len(tally.failed),
+            "percent_of_input": min(
+                100, round(100 * sum(m.share for m in pending if not m.try_again))
+            ),
         }
     return facts | _options(index)
 
 
 def _folder(path: Path, record: Collection | None) -> dict[str, Any]:
     first: Collection | TokenInfo | None = record
-    fields, labels = set[str](), Counter[tuple[Any, str | None]]()
+    tally = Tally()
     for _, found in described_files(path):
         first = first or found
-        fields.update(found.texts)
-        labels[found.label, found.split] += 1
+        tally.add_meaning(Annotation(found.texts, found.label, found.split))
     if first is None:
         raise VqtokError(f"{path}: holds no tokens or model. For a data set, run encode --dry-run.")
-    splits = Counter(split for _, split in labels.elements() if split)
-    facts = {"kind": "token folder", **_made_with(first), "images": labels.total()}
+    splits = {split: count for split, count in tally.splits.items() if split}
+    facts = {"kind": "token folder", **_made_with(first), "images": tally.images}
     facts |= {
-        "classes": number_classes([], labels),
-        "splits": dict(splits),
-        "fields": sorted(fields),
+        "classes": tally.numbered_classes(),
+        "splits": splits,
+        "fields": sorted(tally.stored),
     }
     return facts | (_options(record) if record else {})
 

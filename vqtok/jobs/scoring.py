@@ -5,31 +5,39 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from vqtok.devices import resolve_device
+from vqtok.distributed import Team
 from vqtok.errors import VqtokError
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
 from vqtok.jobs.batching import concatenated
 from vqtok.jobs.pipeline import Pipeline, Read
 from vqtok.jobs.saving import Saver
+from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import name_of
 from vqtok.models.tiled import Pass
 from vqtok.sources.inputs import PathLike
-from vqtok.sources.sample import Sample, is_hidden
+from vqtok.sources.reader import Visit
+from vqtok.sources.sample import Account, Sample, is_hidden
+from vqtok.sources.scan import Scan
+from vqtok.sources.total import Progress
 from vqtok.stats import quality
 from vqtok.stats.counterparts import Counterparts, flat_name
 from vqtok.stats.lpips import load_lpips
 from vqtok.stats.measurement import Measurement, told_apart
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
-from vqtok.storage.atomic import fitted, remove
-from vqtok.storage.lock import owning, settled
+from vqtok.storage.atomic import fitted, remove, remove_partial_files
+from vqtok.storage.locations import Location, identity, on_disk
+from vqtok.storage.lock import owning
 from vqtok.tokenizer import load
 from vqtok.tokens.info import ModelName, Preprocessing
+from vqtok.workers import Workers
 
 _ORIGINALS = "originals"
 
@@ -43,10 +51,13 @@ class Scoring(NamedTuple):
     force: bool
     device: str
     on_notice: Callable[[str], None]
+    workers: int | None
+    limit: int | None
+    on_progress: Progress
 
     @property
     def folder(self) -> Path | None:
-        return settled(self.save) if self.save else None
+        return on_disk(self.save) if self.save else None
 
 
 class _Score(NamedTuple):
@@ -55,9 +66,10 @@ class _Score(NamedTuple):
     decoded: np.ndarray | None  # only if it is to be saved
 
 
-def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> None:
+def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) -> None:
     """Fill in `result`."""
-    team, device = pipeline.team, resolve_device(scoring.device)
+    device, total = resolve_device(scoring.device), scan.total(team.size, scoring.limit)
+    tally = Tally()
     tokenizers = [load(file, device) for file in scoring.models]
     measured = [
         Statistics(
@@ -70,9 +82,11 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
         for t in tokenizers
     ]
     if scoring.against:
-        result.counterparts = Counterparts(Path(scoring.against), pipeline.options)
-        result.counterparts.check(filter(_is_original, pipeline.scan.again(pictures=False)))
-        name = Path(scoring.against).resolve().name
+        result.counterparts = Counterparts(against := on_disk(scoring.against), result.options)
+        result.counterparts.check(
+            filter(_is_original, islice(scan.samples(Visit(Account())), scoring.limit))
+        )
+        name = against.resolve().name
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
     lpips = load_lpips("--lpips", scoring.on_notice).to(device) if scoring.lpips else None
 
@@ -97,17 +111,24 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
             scores.append(score([None] * len(reads), concatenated(theirs)))
         return list(zip(*scores, strict=True))
 
-    def score_mine() -> tuple[list[int], list[Statistics], int, list[str]]:
+    def samples(pool: Workers) -> Iterable[Sample]:
+        visit = Visit(tally.account, reads_pictures=True, pool=pool, on_open=total.add)
+        return islice(scan.samples(visit, team.rank, team.size), scoring.limit)
+
+    def score_mine() -> tuple[list[tuple[int, int]], list[Statistics], int, Tally]:
         numbers, multi_frame = [], 0
         limits = Pass.on(device)
         if lpips:  # VGG's features would take a gigabyte in each lane
             limits = limits._replace(lanes=1)
-        with Saver(pipeline.workers) as saver:
-            results = pipeline.run(lambda reads: partial(scores_of, reads), limits)
-            for (number, sample, _), reading, scores in results:
+        with Saver(scoring.workers) as saver:
+            pipeline = Pipeline(result.options, scan.selection, scoring.workers, total.is_large)
+            results = pipeline.run(samples, lambda reads: partial(scores_of, reads), limits)
+            for done, (sample, reading, scores) in enumerate(results, 1):
+                scoring.on_progress(done, total.expected(done))
+                tally.add_unless_read(sample, reading)
                 if not (reading.picture and scores):
                     continue
-                numbers.append(number)
+                numbers.append(sample.position)
                 multi_frame += reading.picture.frames > 1
                 height, width, _ = reading.picture.pixels.shape
                 for statistics, (grids, errors, _) in zip(measured, scores, strict=True):
@@ -116,7 +137,8 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
                 for folder, pixels in zip(result.saved, pictures, strict=False):
                     path = Path(fitted(os.path.join(folder, flat_name(sample)), ".png"))
                     saver.save(path, np.asarray(pixels), Stamp(), replace=False)
-        return numbers, measured, multi_frame, saver.failed
+        tally.failed |= dict.fromkeys(saver.failed, False)
+        return numbers, measured, multi_frame, tally
 
     with ExitStack() as stack:
         if scoring.folder:
@@ -126,18 +148,19 @@ def score_images(result: Measurement, pipeline: Pipeline, scoring: Scoring) -> N
             )
             result.saved = [scoring.folder / _as_folder_name(n) for n in names]
             result.replaced = team.first(lambda: _clear(result.saved, result.inputs, scoring.force))
-        numbers, parts, multi_frames, unsaved = zip(*team.each(score_mine), strict=True)
-    result.failed, result.failed_inputs, account = pipeline.outcome()
-    result.passed_over = dict(account.passed_over.most_common())
-    result.picture_fields = dict(+account.picture_fields)
-    result.failed += [message for messages in unsaved for message in messages]
+        numbers, parts, multi_frames, tallies = zip(*team.each(score_mine), strict=True)
+    whole = Tally.of(tallies)
+    result.failed, result.failed_inputs = list(whole.failed), sum(whole.failed.values())
+    result.passed_over = dict(whole.account.passed_over.most_common())
+    result.picture_fields = dict(+whole.account.picture_fields)
     result.multi_frame = sum(multi_frames)
-    order = np.argsort(np.concatenate(numbers))
+    positions = [position for share in numbers for position in share]
+    order = sorted(range(len(positions)), key=positions.__getitem__)
     result.measured = [_pooled(shares, order) for shares in zip(*parts, strict=True)]
     for statistics in result.measured:
-        statistics.preprocessing = {Preprocessing.of(pipeline.options)}
+        statistics.preprocessing = {Preprocessing.of(result.options)}
     if not len(order) and not result.failed:
-        raise pipeline.scan.nothing_found(result.passed_over)
+        raise scan.nothing_found(result.passed_over)
     if result.counterparts and (extra := result.counterparts.count - len(order)) > 0:
         result.passed_over["reconstruction without an original"] = extra
 
@@ -162,11 +185,11 @@ def _as_folder_name(model: ModelName) -> str:
     return re.sub(r"[^\w.+=-]+", "_", model.name).strip("._")[:100] or "model"
 
 
-def _clear(folders: list[Path], inputs: list[Path], force: bool) -> int:
+def _clear(folders: list[Path], inputs: list[Location], force: bool) -> int:
     """An FID tool reads whole folders, so nothing from an earlier job may stay in them."""
     old: list[Path] = []
     for folder in filter(Path.is_dir, folders):
-        if any(path.resolve().is_relative_to(folder.resolve()) for path in inputs):
+        if any(Path(identity(path)).is_relative_to(folder.resolve()) for path in inputs):
             raise VqtokError(
                 f"{folder}: is also an input, which is never overwritten. Change --save."
             )
@@ -178,6 +201,7 @@ def _clear(folders: list[Path], inputs: list[Path], force: bool) -> int:
                 f"{folder}: already exists. Pass --force to replace it, or change --save."
             )
         old += files
+        remove_partial_files(folder)
     for path in old:
         remove(path)
     return len(old)

@@ -8,18 +8,19 @@ from typing import Literal
 from vqtok.distributed import joined
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.options import Filter, ReadOptions, Size
-from vqtok.jobs.pipeline import Pipeline, Progress
 from vqtok.jobs.subject import subject_of
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, name_of
 from vqtok.models.file import check_realism, read_model, read_model_info
 from vqtok.sources.inputs import Inputs, PathLike, input_names, input_paths
 from vqtok.sources.scan import Scan
-from vqtok.sources.selection import Names, Selection, listed
+from vqtok.sources.selection import Names, Selection, listed, table_places
+from vqtok.sources.total import Progress
 from vqtok.stats.log import LOG_FILE, read_log
 from vqtok.stats.measurement import Measurement, told_apart
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
+from vqtok.storage.locations import on_disk
 from vqtok.tokens.collection import MODEL_FILE
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens
@@ -65,7 +66,7 @@ def measure(
     result = Measurement(said if said and paths else subject_of(paths), paths, options)
     selection = Selection(
         listed(layout),
-        listed(tables),
+        table_places(tables),
         image_field,
         split_field=split_field,
         min_size=min_size,
@@ -73,6 +74,8 @@ def measure(
     )
     if not split and (layout or tables or split_field):
         raise UsageError("--layout, --table and --split-field tell stats the splits. Add --split.")
+    if limit is not None and (limit < 1 or distributed):
+        raise UsageError("--limit must be at least 1, and is for a trial in one process.")
     if result.subject in ("run", "model") and (split or limit):
         raise UsageError("--split and --limit choose among images or tokens. Give stats some.")
     chooses = image_field or layout or tables or split_field or min_size
@@ -89,7 +92,7 @@ def measure(
             result, TokenModels(named), GridOptions(shape, offset, max_pixels, split), limit
         )
     elif result.subject == "run":
-        for path, name in zip(paths, input_names(paths), strict=True):
+        for path, name in zip(map(on_disk, paths), input_names(paths), strict=True):
             result.logs[name] = read_log(path / LOG_FILE)
             if (path / MODEL_FILE).exists():
                 result.recorded.append(read_model(path / MODEL_FILE).info)
@@ -101,12 +104,22 @@ def measure(
         else:
             from vqtok.jobs.scoring import Scoring, score_images  # the other subjects need no torch
 
-            scoring = Scoring(files, realism, lpips, against, save, force, device, on_notice)
-            result.scan = Scan(paths, selection, scoring.folder, split=split, limit=limit)
+            scoring = Scoring(
+                files,
+                realism,
+                lpips,
+                against,
+                save,
+                force,
+                device,
+                on_notice,
+                workers,
+                limit,
+                on_progress,
+            )
+            result.scan = Scan(paths, selection, scoring.folder, split=split)
             with joined(distributed) as team:
-                score_images(
-                    result, Pipeline(result.scan, options, workers, on_progress, team), scoring
-                )
+                score_images(result, result.scan, scoring, team)
     if result.failed and not any(statistics.rows for statistics in result.measured):
         others = len(result.failed) - 1
         raise VqtokError(result.failed[0] + bool(others) * f" The other {others:,} failed too.")

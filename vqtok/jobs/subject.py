@@ -13,12 +13,14 @@ from vqtok.sources.names import CONTAINER_SUFFIXES, PICTURE_SUFFIXES
 from vqtok.sources.sample import suffix_of
 from vqtok.stats.log import LOG_FILE
 from vqtok.stats.measurement import Subject
+from vqtok.storage.locations import Location
 from vqtok.storage.npy import locate_array
+from vqtok.storage.remote import Url
 from vqtok.tokens.collection import PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES
 
 
-def subject_of(paths: Sequence[Path]) -> Subject:
+def subject_of(paths: Sequence[Location]) -> Subject:
     subjects = {_subject(path): path for path in paths}
     if len(subjects) > 1:
         listed = " and ".join(f"{path} ({subject})" for subject, path in subjects.items())
@@ -26,7 +28,9 @@ def subject_of(paths: Sequence[Path]) -> Subject:
     return next(iter(subjects), "model")
 
 
-def _subject(path: Path) -> Subject:
+def _subject(path: Location) -> Subject:
+    if isinstance(path, Url):
+        return "tokens" if path.is_dir() and (path / PACK_INDEX).exists() else "images"
     if not path.is_dir():
         suffix = path.suffix.lower()
         if suffix == ".npy":

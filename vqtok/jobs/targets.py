@@ -11,26 +11,24 @@ from vqtok.images.options import ReadOptions
 from vqtok.images.write import check_picture_format
 from vqtok.sources.folders import is_container
 from vqtok.sources.inputs import PathLike
-from vqtok.storage.lock import settled
+from vqtok.storage.locations import Location, on_disk, settled
+from vqtok.storage.remote import Url
 from vqtok.tokens.collection import Layout
 from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix
-
-_SHARD_SIZE = 1000
 
 
 class EncodeTarget(NamedTuple):
     """With neither a file nor a folder, tokens go beside each image."""
 
     file: Path | None
-    folder: Path | None
+    folder: Location | None
     suffix: str
     bare: bool
     layout: Layout
-    shard_size: int
 
 
 def encode_target(
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     output: PathLike | None,
     format: str | None,
     options: ReadOptions,
@@ -46,14 +44,18 @@ def encode_target(
         raise UsageError("--shard-size, --flip and --crops are for packs. Add --pack.")
     if shard_size is not None and shard_size < 1:
         raise UsageError("--shard-size must be at least 1.")
+    if pack and output and isinstance(url := settled(output), Url):
+        return EncodeTarget(None, url, "", bare, "pack")
     needs_folder = pack or any(map(is_container, paths))
+    if output is None and not dry_run and (urls := [p for p in paths if isinstance(p, Url)]):
+        raise UsageError(f"{urls[0]}: its tokens cannot go beside it. Name a place with -o.")
     if output is None and needs_folder and not dry_run:
         raise UsageError(f"{paths[0]}: its tokens need a folder. Name one, as in -o tokens/.")
     file, folder = _split_output(output, TOKEN_SUFFIXES, many=needs_folder or len(paths) > 1)
     suffix = _chosen_suffix(file, format, "npy")
     check_token_suffix(file or Path(f"--format {suffix}"))
     layout = "pack" if pack else "bare " * bare + suffix[1:]
-    return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout), shard_size or _SHARD_SIZE)
+    return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout))
 
 
 class DecodeTarget(NamedTuple):
@@ -65,13 +67,18 @@ class DecodeTarget(NamedTuple):
 
 
 def decode_target(
-    paths: Sequence[Path], output: PathLike | None, format: str | None, *, batch: bool, sheet: bool
+    paths: Sequence[Location],
+    output: PathLike | None,
+    format: str | None,
+    *,
+    batch: bool,
+    sheet: bool,
 ) -> DecodeTarget:
     """`batch` says that an input holds several grids."""
     if sheet:
         if output is None and (len(paths) > 1 or paths[0].is_dir()):
             raise UsageError(f"{paths[0]}: the sheet needs a name. Give one, as in -o sheet.png.")
-        picture = settled(output or paths[0].with_suffix(f".decoded.{format or 'png'}"))
+        picture = on_disk(output or on_disk(paths[0]).with_suffix(f".decoded.{format or 'png'}"))
         check_picture_format(picture)
         return DecodeTarget(picture, None, _chosen_suffix(picture, format, "png"))
     folders = [path for path in paths if path.is_dir()]
@@ -91,8 +98,8 @@ def _split_output(
     """(file, folder). One result goes to a file, unless -o is a folder or ends in a slash."""
     if output is None:
         return None, None
-    path = settled(output)
-    if os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(path):
+    path = on_disk(output)
+    if str(output).endswith(("/", os.sep)) or os.path.isdir(path):
         is_folder = True
     elif many and path.suffix.lower() in file_suffixes:
         raise UsageError(f"{path}: names one file, but there are many to write. Name a folder.")

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError, reading
 from vqtok.models.file import ModelInfo, read_model_info
-from vqtok.tokens.collection import MODEL_FILE, read_collection
+from vqtok.storage.locations import Location, PathLike, local_copy, located
+from vqtok.storage.remote import Url
+from vqtok.tokens.collection import MODEL_FILE, Collection
 from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files
 from vqtok.tokens.info import ModelName
@@ -16,7 +18,7 @@ from vqtok.tokens.stored import StoredTokens
 
 DEFAULT_MODEL = "f8"
 
-ModelSpec = str | os.PathLike[str]
+ModelSpec = PathLike
 
 
 @cache
@@ -55,7 +57,7 @@ def find_model(spec: ModelSpec) -> Path:
 
 
 def model_of(
-    place: object, wanted: ModelName, named: Sequence[ModelSpec] = (), pack: Path | None = None
+    place: object, wanted: ModelName, named: Sequence[ModelSpec] = (), pack: Location | None = None
 ) -> list[Path]:
     """The models that can decode tokens, newest first. A named one is never swapped for another."""
     if named:
@@ -63,8 +65,8 @@ def model_of(
         if matches := [p for p in paths if read_model_info(p).fingerprint == wanted.fingerprint]:
             return matches
         raise wrong_model(place, wanted, name_of(read_model_info(paths[0])))
-    copy = pack / MODEL_FILE if pack else None
-    if copy and copy.exists() and read_model_info(copy).fingerprint == wanted.fingerprint:
+    copy = local_copy(pack / MODEL_FILE) if pack and (pack / MODEL_FILE).exists() else None
+    if copy and read_model_info(copy).fingerprint == wanted.fingerprint:
         return [copy]
     for path, info in bundled().items():
         if info.fingerprint == wanted.fingerprint:
@@ -81,10 +83,12 @@ def model_of(
     )
 
 
-def recorded_model(path: Path) -> ModelName | None:
+def recorded_model(path: Location) -> ModelName | None:
     """The model of a pack, token folder or token file. None if `path` is none of those."""
+    if isinstance(path, Url):
+        return index.model if (index := Collection.read(path)) else None
     if path.is_dir():
-        if collection := read_collection(path):
+        if collection := Collection.read(path):
             return collection.model
         models = {info.model.fingerprint: info.model for _, info in described_files(path)}
         return models.popitem()[1] if len(models) == 1 else None
@@ -100,7 +104,7 @@ class TokenModels:
 
     def __init__(self, named: Sequence[ModelSpec]) -> None:
         self.named = named
-        self._found: dict[tuple[ModelName | None, Path | None], Path] = {}
+        self._found: dict[tuple[ModelName | None, Location | None], Path] = {}
 
     def path_for(self, stored: StoredTokens) -> Path:
         wanted = stored.origin.model if stored.origin else None
@@ -138,11 +142,16 @@ def wrong_model(place: object, wanted: ModelName, given: ModelName) -> VqtokErro
 
 def _candidates(spec: ModelSpec) -> list[Path]:
     """Every model that `spec` has meant, newest first."""
-    path = Path(spec)
+    if isinstance(path := located(spec), Url):
+        if wanted := recorded_model(path):
+            return model_of(path, wanted, pack=path)
+        if not path.is_file():
+            raise VqtokError(f"{path}: is neither a model file nor a pack. Check the URL.")
+        return [local_copy(path)]
     versions = [p for p in bundled() if spec in (p.stem, p.stem.partition("-")[0])][::-1]
     with reading(path):
         is_run = (path / MODEL_FILE).exists()
-        if versions and is_run and not read_collection(path):
+        if versions and is_run and not Collection.read(path):
             raise VqtokError(
                 f"{spec}: is both a bundled model and a folder here. Write ./{spec} for the "
                 f"folder, or {versions[0]} for the bundled one."

@@ -1,7 +1,7 @@
 """uint8 .npy arrays: one image, or a stack of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,28 +16,28 @@ from vqtok.storage.npy import ArrayPlace
 def picture(listing: Listing, member: int) -> Content:
     array = listing.array(member)
     check_image_array(listing.place(member), array.shape, array.dtype)
-    return next(_parts(listing, member, array, 1))
+    return next(_parts(listing, member, array, [0]))
 
 
-def stack(listing: Listing, member: int) -> Iterator[Content]:
-    """The rows of an (N, H, W, C) array."""
+def stack(listing: Listing, member: int, rows: Sequence[int]) -> Iterator[Content]:
+    """Some rows of an (N, H, W, C) array."""
     array = listing.array(member)
     check_image_array(listing.place(member), array.shape[1:], array.dtype)
     if array.order == "C":
-        yield from _parts(listing, member, array._replace(shape=array.shape[1:]), array.shape[0])
+        yield from _parts(listing, member, array._replace(shape=array.shape[1:]), rows)
         return
     # The rows of a Fortran array are scattered through the file.
-    whole = next(_parts(listing, member, array, 1))
+    whole = next(_parts(listing, member, array, [0]))
     whole = whole.place.load(whole.path) if isinstance(whole, Pixels) else whole
-    yield from map(np.ascontiguousarray, whole)
+    yield from (np.ascontiguousarray(whole[row]) for row in rows)
 
 
 def _parts(
-    listing: Listing, member: int, first: ArrayPlace, count: int
+    listing: Listing, member: int, first: ArrayPlace, numbers: Sequence[int]
 ) -> Iterator[Pixels | np.ndarray]:
     size = math.prod(first.shape)
-    starts = range(first.offset, first.offset + count * size, size)
-    if span := listing.span(member):
+    starts = (first.offset + number * size for number in numbers)
+    if not listing.is_remote and (span := listing.span(member)):
         yield from (Pixels(span.path, first._replace(offset=span.offset + n)) for n in starts)
         return
     if size > MAX_MEMBER_BYTES:

@@ -2,15 +2,19 @@
 
 import json
 import os
+import posixpath
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from typing import IO, Any
 
 from vqtok.errors import UsageError, VqtokError, cause_of, reading, require_extra
 from vqtok.sources.columns import Cells, Columns, column_named, only_one, spelled, table_columns
 from vqtok.sources.sample import Account, NoPictures, Sample, Span, mention, stem_of, suffix_of
 from vqtok.sources.selection import Selection
+from vqtok.storage.locations import is_url, open_file
 
 _BATCH_BYTES = 8 << 20
 # Few, since a cell that rows repeat counts only once in the file's own sizes.
@@ -26,19 +30,32 @@ class ArrowFile:
         if suffix_of(place) == ".arrow":
             stream = pyarrow.ipc.open_stream(file)
             self.schema, self._batches = stream.schema, list(stream)  # mapped, and not yet read
-            self.count = sum(batch.num_rows for batch in self._batches)
+            sizes = [batch.num_rows for batch in self._batches]
         else:
             # Buffered, or each row group's column would be read whole.
             self._parquet = pyarrow.parquet.ParquetFile(
                 file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
             )
-            self.schema, self.count = self._parquet.schema_arrow, self._parquet.metadata.num_rows
+            self.schema, footer = self._parquet.schema_arrow, self._parquet.metadata
+            sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        self.groups = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]  # of rows
+        self.count = sum(sizes)
         self.texts = [column.name for column in self.schema if not _holds_bytes(column.type)]
 
     def rows(self, columns: Collection[str]) -> Iterator[dict[str, Any]]:
-        for batch in self._read(list(dict.fromkeys(columns))):
+        return (row for group in range(len(self.groups)) for row in self.rows_of(group, columns))
+
+    def rows_of(self, group: int, columns: Collection[str]) -> Iterator[dict[str, Any]]:
+        for batch in self._read(group, list(dict.fromkeys(columns))):
             cells = zip(*map(_values, batch.columns), strict=True)
             yield from (dict(zip(batch.schema.names, row, strict=True)) for row in cells)
+
+    def name_columns(self, column: str) -> list[str]:
+        """The least that must be read to know the file names of the pictures in `column`."""
+        if self._parquet is None:
+            return [column]
+        leaves = (self._parquet.schema.column(n).path for n in range(len(self._parquet.schema)))
+        return [leaf for leaf in leaves if leaf.startswith(f"{column}.") and leaf.endswith(".path")]
 
     def columns(self, selection: Selection, names: Collection[str] | None = None) -> Columns:
         """With the class names of a Hugging Face ClassLabel."""
@@ -94,19 +111,18 @@ class ArrowFile:
             and chunk.path_in_schema.endswith(".bytes")
         )
 
-    def _read(self, columns: list[str]) -> Iterator[Any]:
+    def _read(self, group: int, columns: list[str]) -> Iterator[Any]:
+        """One group at a time, or pyarrow keeps what it has read."""
         if self._parquet is None:
-            for batch in self._batches:
-                for start in range(0, batch.num_rows, _MOST_BATCH_ROWS):
-                    part = batch.select(columns).slice(start, _MOST_BATCH_ROWS)
-                    part.validate(full=True)  # a stream has no checksums
-                    yield part
+            for start in range(0, len(self.groups[group]), _MOST_BATCH_ROWS):
+                part = self._batches[group].select(columns).slice(start, _MOST_BATCH_ROWS)
+                part.validate(full=True)  # a stream has no checksums
+                yield part
             return
-        for group in range(self._parquet.num_row_groups):  # or pyarrow keeps what it has read
-            sizes = self._parquet.metadata.row_group(group)
-            count = _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size)
-            count = min(max(1, count), _MOST_BATCH_ROWS)
-            yield from self._parquet.iter_batches(count, [group], columns, use_threads=False)
+        sizes = self._parquet.metadata.row_group(group)
+        count = _BATCH_BYTES * sizes.num_rows // max(1, sizes.total_byte_size)
+        count = min(max(1, count), _MOST_BATCH_ROWS)
+        yield from self._parquet.iter_batches(count, [group], columns, use_threads=False)
 
 
 @contextmanager
@@ -117,7 +133,9 @@ def opened(place: str, file: IO[bytes] | None = None) -> Iterator[ArrowFile]:
     require_extra("parquet", f"{place}: {kind}", "pyarrow")
     import pyarrow
 
-    if file is None:
+    if file is None and is_url(place):
+        file = open_file(place)
+    elif file is None:
         with reading(place):
             open(place, "rb").close()  # for the system's own words on why it cannot be read
     try:
@@ -137,35 +155,63 @@ def opened(place: str, file: IO[bytes] | None = None) -> Iterator[ArrowFile]:
 
 
 def samples(
-    file: ArrowFile, selection: Selection, image_field: str | None, account: Account
+    file: ArrowFile,
+    selection: Selection,
+    image_field: str | None,
+    account: Account,
+    wanted: Collection[int],
 ) -> Iterator[Sample]:
-    """Named within the file."""
+    """Those of the `wanted` rows, named within the file."""
     column, candidates = file.picture_columns(image_field)
     place, columns, stems = file.place, file.columns(selection), set[int]()
     account.declared_classes |= dict.fromkeys(columns.classes)
     mention(account.left_out, columns.left_out(n for n in file.schema.names if n != column))
-    keys = ["key"] if "key" in file.texts else []
-    for number, cells in enumerate(file.rows([column, *keys, *columns.used])):
-        row, problem = None, ""
-        try:
-            row = columns.row(cells, f"{place}[{number}]")
-        except UsageError:
-            raise
-        except VqtokError as error:
-            problem = str(error)
-        pictures = _pictures_in(cells, column, place)
-        account.passed_over["row without a picture"] += not pictures
-        for content, path in pictures:
-            if candidates > 1:
-                account.picture_fields[column] += 1
-            name = _distinct_name(path or str(cells.get("key") or ""), number, stems)
-            where = content.path if isinstance(content, Span) else f"{place}[{number}]"
-            yield Sample(
-                name, where, content, row, shares_stem="." in stem_of(name), problem=problem
-            )
+    keys, last, has_pictures = (
+        ["key"] if "key" in file.texts else [],
+        max(wanted, default=-1),
+        False,
+    )
+    for group, numbers in enumerate(file.groups):
+        read = [column, *keys, *columns.used]
+        if not any(number in wanted for number in numbers):
+            read = [*file.name_columns(column), *keys]  # a name depends on those before it
+        if numbers.start > last or not read:
+            continue
+        for number, cells in zip(
+            range(numbers.start, last + 1), file.rows_of(group, read), strict=False
+        ):
+            found = _pictures_in(cells, column, place)
+            key = str(cells.get("key") or "")
+            named = [
+                (content, _distinct_name(path or key, number, stems)) for content, path in found
+            ]
+            if number not in wanted:
+                continue
+            row, problem = None, ""
+            try:
+                row = columns.row(cells, f"{place}[{number}]")
+            except UsageError:
+                raise
+            except VqtokError as error:
+                problem = str(error)
+            account.passed_over["row without a picture"] += not any(c for c, _ in named)
+            for content, name in named:
+                if content:
+                    has_pictures = True
+                    account.picture_fields.update([column] if candidates > 1 else [])
+                    yield Sample(
+                        name,
+                        content.path if isinstance(content, Span) else f"{place}[{number}]",
+                        content,
+                        row,
+                        shares_stem="." in stem_of(name),
+                        problem=problem,
+                        try_again=isinstance(content, Span),  # that file may change on its own
+                        position=(0, number),
+                    )
     if not file.count:
         raise NoPictures(f"{place}: holds no pictures. Leave it out.")
-    if not stems:
+    if not has_pictures and len(wanted) == file.count:
         raise VqtokError(f"{place}: none of its rows has a picture. Download them again.")
 
 
@@ -178,22 +224,30 @@ def files_named_in(place: str, image_field: str | None) -> Iterator[str]:
             yield from (content.path for content in found if isinstance(content, Span))
 
 
-def _pictures_in(cells: Cells, column: str, table: str) -> list[tuple[bytes | Span, str]]:
+def _pictures_in(cells: Cells, column: str, table: str) -> list[tuple[bytes | Span | None, str]]:
     """A row's pictures, each with its file name if it has one. A path is relative to the table."""
-    found: list[tuple[bytes | Span, str]] = []
-    for cell in cells[column] if isinstance(cells[column], list) else [cells[column]]:
-        data, path = (
-            (cell["bytes"], str(cell.get("path") or "")) if isinstance(cell, dict) else (cell, "")
-        )
-        if data or path:
-            file = os.path.join(os.path.dirname(table), path.replace("\0", ""))
-            found.append((data or Span(os.path.abspath(file)), path))
+    found: list[tuple[bytes | Span | None, str]] = []
+    for cell in value if isinstance(value := cells.get(column), list) else [value]:
+        data, path = cell, ""
+        if isinstance(cell, dict):
+            data, path = cell.get("bytes"), str(cell.get("path") or "")
+        if path and not data:
+            data = Span(_beside(table, path.replace("\0", "")))
+        found.append((data, path))
     return found
+
+
+def _beside(table: str, path: str) -> str:
+    if not is_url(table):
+        return os.path.abspath(os.path.join(os.path.dirname(table), path))
+    scheme, _, rest = table.partition("://")
+    return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))}"
 
 
 def _distinct_name(path: str, number: int, stems: set[int]) -> str:
     """The file name alone, since its folders were the author's. A repeat gets its row's number."""
-    name = path.replace("\\", "/").rpartition("/")[2].replace("\0", "").lstrip(".")
+    name = re.sub(r"(?s)^.*[/\\]", "", path).replace("\0", "")
+    name = re.sub(r"^([A-Za-z]:|\.)+", "", name)  # D:x.png is on another of Windows's drives
     name = name or f"{number:06}"
     while (stem := hash(stem_of(name).casefold())) in stems:
         name = f"{number:06}-{name}"

@@ -1,15 +1,16 @@
 """The paths that a user gives: checked, named, and walked."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from vqtok.errors import UsageError, VqtokError, reading
 from vqtok.sources.sample import is_hidden
+from vqtok.storage.locations import Location, PathLike, expanded
+from vqtok.storage.remote import Stat, Url, at_once
 
-PathLike = str | os.PathLike[str]
 Inputs = PathLike | Sequence[PathLike]
 
 
@@ -21,31 +22,38 @@ class Folder(NamedTuple):
     hidden: list[str]
     others: int = 0  # devices, pipes and links that loop
     problem: str = ""
+    stats: dict[str, Stat] | None = None  # of its files, which a store gives with their names
 
 
-def input_paths(inputs: Inputs) -> list[Path]:
+def input_paths(inputs: Inputs) -> list[Location]:
     """The inputs in order, each existing, and none repeated or inside another."""
-    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    paths: dict[Path, Path] = {}
-    for path in map(Path, given):
+    given = [inputs] if isinstance(inputs, str | os.PathLike | Url) else inputs
+    found = [path for spec in given for path in expanded(spec)]
+    at_once(Url.exists, [path for path in found if isinstance(path, Url)])
+    paths: dict[tuple[str, ...], Location] = {}
+    for path in found:
         with reading(path):
             if not path.exists():
                 raise VqtokError(f"{path}: no such file or folder. Check the path.")
             if not path.is_dir() and not path.is_file():
                 raise VqtokError(f"{path}: is a pipe or device. Save it to a file first.")
-        paths.setdefault(Path(os.path.abspath(path)), path)
-    for absolute, path in paths.items():
-        if outer := next((paths[p] for p in absolute.parents if p in paths), None):
+        paths.setdefault(parts_of(path), path)
+    for parts, path in paths.items():
+        if outer := next((paths[parts[:n]] for n in range(len(parts)) if parts[:n] in paths), None):
             raise UsageError(f"{path}: is inside the input {outer}. Give only one of the two.")
     return list(paths.values())
 
 
-def input_names(paths: Sequence[Path]) -> list[str]:
+def parts_of(path: Location) -> tuple[str, ...]:
+    return path.parts if isinstance(path, Url) else Path(os.path.abspath(path)).parts
+
+
+def input_names(paths: Sequence[Location]) -> list[str]:
     """The shortest ends of the paths that tell them apart, so that no home folder is stored.
 
     Inputs from one folder get equally long names.
     """
-    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    parts = list(map(parts_of, paths))
     lengths = dict.fromkeys((part[:-1] for part in parts), 1)
     while True:
         names = [part[-lengths[part[:-1]] :] for part in parts]
@@ -64,8 +72,11 @@ def input_names(paths: Sequence[Path]) -> list[str]:
             lengths[folder] += 1
 
 
-def walk(root: PathLike, prefix: str = "") -> Iterator[Folder]:
+def walk(root: Location, prefix: str = "") -> Iterator[Folder]:
     """Visible folders, depth first and sorted. Links are followed, unless they loop."""
+    if isinstance(root, Url):
+        yield from _walk_store(str(root), prefix, root.files(deep=True))
+        return
     stack = [(os.fspath(root), prefix, frozenset([os.path.realpath(root)]))]
     while stack:
         path, prefix, above = stack.pop()
@@ -74,6 +85,24 @@ def walk(root: PathLike, prefix: str = "") -> Iterator[Folder]:
         for name in reversed(folder.folders):
             child = os.path.join(path, name)
             stack.append((child, f"{prefix}{name}/", above | {os.path.realpath(child)}))
+
+
+def _walk_store(path: str, prefix: str, below: dict[str, Stat]) -> Iterator[Folder]:
+    """A store lists everything below a path at once."""
+    stats, hidden, inner = {}, set(), defaultdict[str, dict[str, Stat]](dict)
+    for key, stat in below.items():
+        name, slash, rest = key.partition("/")
+        if is_hidden(name):
+            hidden.add(name)
+        elif slash:
+            inner[name][rest] = stat
+        else:
+            stats[name] = stat
+    yield (
+        folder := Folder(path, prefix, sorted(stats), sorted(inner), sorted(hidden), stats=stats)
+    )
+    for name in folder.folders:
+        yield from _walk_store(f"{path}/{name}", f"{prefix}{name}/", inner[name])
 
 
 def _list(path: str, prefix: str, above: frozenset[str]) -> Folder:

@@ -1,7 +1,7 @@
 """The values of labels and splits, and the numbering of classes."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
 # A number, or the name of a class that is numbered once all are known.
@@ -39,18 +39,14 @@ def label_in(value: object) -> Label:
     return None if _NO_VALUE.fullmatch(text) else text
 
 
-def number_classes(
-    declared: Iterable[str], found: Collection[tuple[Label, str | None]]
-) -> list[str]:
-    """Class names in label order, from the (label, split) pairs of a data set.
+def number_classes(declared: Iterable[str], found: Mapping[str, bool], highest: int) -> list[str]:
+    """Class names in label order. `found` says of each whether the training split has it.
 
-    Names that a table declares keep its order. The rest are sorted as torchvision's ImageFolder
-    sorts them, the training split's first.
+    The `declared` ones keep their order, and labels up to the `highest` that was given as a number
+    keep theirs. The rest are sorted as torchvision's ImageFolder sorts them, the training split's
+    first.
     """
     classes = list(declared)
-    names = {label for label, _ in found if isinstance(label, str)}.difference(classes)
-    if names:  # labels given as numbers keep them
-        highest = max((label for label, _ in found if isinstance(label, int)), default=-1)
+    if names := found.keys() - set(classes):
         classes += map(str, range(len(classes), min(highest + 1, _MOST_NUMBERED_CLASSES)))
-    trained = {label for label, split in found if split == "train"}
-    return classes + sorted(names, key=lambda name: (name not in trained, name))
+    return classes + sorted(names, key=lambda name: (not found[name], name))

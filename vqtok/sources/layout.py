@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from itertools import takewhile
 
 from vqtok.errors import UsageError
 from vqtok.sources.labels import SPLIT_WORDS, split_named
@@ -47,11 +49,23 @@ class Layout:
                 return pattern, parts.get("label"), split and split_named(split)
         return None, None, None
 
+    def under(self, folder: str) -> tuple[str, ...]:
+        """The patterns that could match a path which starts with `folder`."""
+
+        def could_match(pattern: str) -> bool:
+            fixed = takewhile(lambda part: "**" not in part, pattern.removeprefix("./").split("/"))
+            pairs = zip(fixed, folder.split("/")[:-1], strict=False)
+            return all(_compiled(part).fullmatch(name) for part, name in pairs)
+
+        return tuple(filter(could_match, self.patterns))
+
     def matching(self, path: str) -> set[str]:
         return {p for p, c in zip(self.patterns, self._compiled, strict=True) if c.fullmatch(path)}
 
 
-def infer(folders: Collection[str], inputs: Sequence[str], earlier: Sequence[str]) -> Layout:
+def infer(
+    folders: Collection[str], inputs: Sequence[str], earlier: Sequence[str], *, classes: bool
+) -> Layout:
     """From the paths of the folders that hold pictures, and of several inputs, each ending in /.
 
     The `earlier` patterns come first, so that what is stored keeps its meaning.
@@ -62,6 +76,7 @@ def infer(folders: Collection[str], inputs: Sequence[str], earlier: Sequence[str
     if not patterns:  # each of several inputs may be a data set of its own
         within = (f.removeprefix(i) for i in inputs for f in folders if f.startswith(i))
         patterns = [_literal(i) + p for p in _patterns(_tree(within)) for i in inputs]
+    patterns = [pattern for pattern in patterns if classes or "{label}" not in pattern]
     layout = Layout([*earlier, *([_HUB_LAYOUT] if shards else []), *patterns])
     for folder in sorted(set(folders) - shards):
         check_splits(layout, folder, tree)
@@ -199,6 +214,7 @@ def _merged(trees: list[Tree]) -> Tree:
     return {name: _merged(parts) for name, parts in children.items()}
 
 
+@lru_cache(maxsize=256)
 def _compiled(pattern: str) -> re.Pattern[str]:
     text, named = "", set()
     for number, part in enumerate(re.split(r"(\{[^{}]*\}|\*\*/?|\*)", pattern.removeprefix("./"))):

@@ -3,19 +3,22 @@
 import io
 import os
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import IO
+from typing import IO, Any
 
-from vqtok.errors import VqtokError, reading
+from vqtok.errors import TryAgain, VqtokError, reading
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
 from vqtok.sources.sample import Span, stem_of, suffix_of
+from vqtok.storage.locations import is_url, local_stat
 from vqtok.storage.npy import ArrayPlace, read_header
+from vqtok.storage.remote import RemoteFile, Stat, Url
 
 HEAD_BYTES = 4096  # enough to tell what a file is
 _HIDDEN = re.compile(r"(^|/)(\.(?!\.(/|$))|__MACOSX(/|$))")
@@ -47,10 +50,14 @@ class Listing:
     layout_prefix = ""  # the same, as a layout sees it
     skips_ours = False
 
-    def __init__(self, path: str, names: list[str], named: int = 0) -> None:
-        self.path, self.names, self.named = path, names, named
+    def __init__(
+        self, path: str, names: list[str], named: int = 0, stats: dict[str, Stat] | None = None
+    ) -> None:
+        """A store gives the `stats` of its files."""
+        self.path, self.names, self.named, self._stats = path, names, named, stats
+        self.is_remote = is_url(path)
         self.passed_over: Counter[str] = Counter()  # what was left out of `names`
-        self._start = f"{path}/" if self.is_archive else os.path.join(path, "")
+        self._start = f"{path}/" if self.is_archive or self.is_remote else os.path.join(path, "")
 
     def place(self, member: int) -> str:
         return self._start + self.names[member]
@@ -58,9 +65,16 @@ class Listing:
     def sample_name(self, member: int) -> str:
         return self.prefix + self.names[member]
 
+    def stat(self, member: int) -> Stat:
+        if self._stats is not None:
+            return self._stats[self.names[member]]
+        try:
+            return local_stat(os.stat(self.place(member)))
+        except OSError:  # it is named when it is read
+            return Stat(0, "")
+
     def size(self, member: int) -> int:
-        with reading(self.place(member)):
-            return os.path.getsize(self.place(member))
+        return self.stat(member).size
 
     def order(self, member: int) -> int:
         """A sort key for the order that is cheapest to read."""
@@ -72,10 +86,20 @@ class Listing:
 
     @contextmanager
     def open(self, member: int) -> Iterator[IO[bytes]]:
-        with reading(self.place(member)), open(self.place(member), "rb") as file:
+        with reading(self.place(member)), self.open_file(member) as file:
             yield file
 
+    def open_file(self, member: int, *, whole: bool = False, glance: bool = False) -> Any:
+        """Of a folder's file. It is unbuffered, so that listing a tar reads only its headers."""
+        place = self.place(member)
+        if self.is_remote:
+            return RemoteFile(Url(place), self.size(member), whole=whole, glance=glance)
+        with reading(place):
+            return open(place, "rb", buffering=0)
+
     def read(self, member: int, most: int) -> bytes:
+        if self.is_remote and not self.is_archive:
+            return Url(self.place(member)).read_bytes(0, most) if self.size(member) else b""
         with self.open(member) as file:
             return file.read(most)
 
@@ -87,7 +111,8 @@ class Listing:
 
     def array(self, member: int) -> ArrayPlace:
         head = io.BytesIO(self.read(member, HEAD_BYTES))
-        return read_header(head, self.size(member), self.place(member))
+        size = self.size(member)
+        return read_header(head, sys.maxsize if size < 0 else size, self.place(member))
 
     @cached_property
     def contents(self) -> Contents:
@@ -147,6 +172,8 @@ class Listing:
     def _is_picture(self, member: int) -> bool:
         try:
             return names.starts_like_a_picture(self.read(member, HEAD_BYTES))
+        except TryAgain:
+            return self.is_remote  # so that it is named, and tried again
         except VqtokError:
             return False
 

@@ -1,17 +1,18 @@
 """Going through the listed inputs: a picture gives one sample, and a container many."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from io import BytesIO
-from itertools import pairwise
+from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from vqtok.errors import UsageError, VqtokError
+from vqtok.errors import TryAgain, UsageError, VqtokError
 from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
 from vqtok.sources import array, arrow, layout, names, tar
 from vqtok.sources.entries import Entry, entries_of, pass_over
+from vqtok.sources.folders import Prefixes, list_inputs
 from vqtok.sources.listing import Listing, has_field
 from vqtok.sources.sample import (
     Account,
@@ -27,10 +28,11 @@ from vqtok.sources.sample import (
 from vqtok.sources.selection import Selection
 from vqtok.sources.tables import DamagedTable, Tables
 from vqtok.sources.zip import Zip
+from vqtok.storage.locations import Location, at
 from vqtok.workers import Task, Workers
 
 _KEPT_OPEN = 4
-_LIST_AHEAD_EVERY = 256
+_GET_READY_EVERY = 256
 
 
 class Found(NamedTuple):
@@ -42,39 +44,56 @@ class Found(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """One time through the inputs."""
+    """One time through the inputs, or through one container."""
 
     account: Account
     reads_pictures: bool = False
     most: int | None = None  # members to list of a tar
-    pool: Workers | None = None  # to list tars ahead
-    on_open: Callable[[Entry, int], None] = lambda container, samples: None
+    # Which of a container's members or rows to read, given their number. None takes all.
+    share: Callable[[int], Collection[int]] | None = None
+    is_partial: bool = False  # whether that leaves any out
+    following: Entry | None = None  # the container to get ready meanwhile, which is read whole
+    pool: Workers | None = None  # to list that one
+    on_open: Callable[[str, int], None] = lambda place, samples: None
+
+    def wanted(self, place: str, count: int) -> Collection[int]:
+        wanted = self.share(count) if self.share else range(count)
+        self.on_open(place, len(wanted))
+        return wanted
 
 
 class Reader:
     def __init__(
-        self, paths: Sequence[Path], listings: list[Listing], selection: Selection
+        self,
+        paths: Sequence[Location],
+        prefixes: Prefixes,
+        selection: Selection,
+        output: Location | None,
     ) -> None:
-        self.listings, self.selection, self.tables = listings, selection, Tables(selection)
+        with_fields = selection.reads != "pictures"
+        self.listings = list(list_inputs(paths, prefixes, output, with_fields=with_fields))
+        self.selection, self.tables, self._prefixes = selection, Tables(selection), prefixes
         self.containers = [
             Entry(listing, member, True)
-            for listing in listings
+            for listing in self.listings
             for member in listing.contents.containers
         ]
-        self.loose = sum(len(listing.contents.pictures) for listing in listings)
+        self.loose = sum(len(listing.contents.pictures) for listing in self.listings)
         self.claimed: set[str] = set()  # loose files that a parquet file yields
-        self._inputs = [Path(os.path.abspath(path)) for path in paths]
-        self._following = {this.place: then.place for this, then in pairwise(self.containers)}
+        self._inputs = [Path(os.path.abspath(str(path))) for path in paths]
         kinds = {suffix_of(entry.place) for entry in self.containers}
         self._has_one_kind = not self.loose and len(kinds) == 1
         # Listing a compressed tar means unpacking it, so what a first look has listed is kept.
         self._kept: dict[str, Listing] = {}
-        self._ahead: dict[str, tuple[Workers, Task[Any]]] = {}
+        self._indexing: dict[str, tuple[Workers, Task[Any]]] = {}
+        self._fetching: dict[str, IO[bytes]] = {}
 
     def close(self) -> None:
         self.tables.close()
         for listing in self._kept.values():
             listing.close()
+        for file in self._fetching.values():
+            file.close()
 
     @property
     def finds_tables(self) -> bool:
@@ -86,16 +105,26 @@ class Reader:
         """Before any is read, since a picture may come before the table that names it."""
         for place in (entry.place for entry in self.containers if self.loose):
             if suffix_of(place) in names.ROW_SUFFIXES:
-                self.claimed.update(arrow.files_named_in(place, self._image_column(place)))
+                named = arrow.files_named_in(place, self._image_column(place))
+                self.claimed.update(map(os.path.abspath, named))
+
+    def walk(self, account: Account) -> Iterator[Entry | Found]:
+        """The pictures and containers of the inputs, and what could not be listed."""
+        for table in self.tables.stated:
+            self.tables.count(table, account)
+        for listing in self.listings:
+            yield from self.entries(listing, account)
+            yield from _problems_of(listing)
 
     def found(self, visit: Visit, *, with_containers: bool = True) -> Iterator[Found]:
-        for listing in self.listings:
-            for entry in self.entries(listing, visit.account):
-                if not entry.is_container:
-                    yield _picture(entry, visit)
-                elif with_containers:
-                    yield from self.contained(entry, visit)
-            yield from _problems_of(listing)
+        for entry in self.walk(visit.account):
+            if isinstance(entry, Found):
+                yield entry
+            elif with_containers or not entry.is_container:
+                yield from self.read(entry, visit)
+
+    def read(self, entry: Entry, visit: Visit) -> Iterable[Found]:
+        return self._contained(entry, visit) if entry.is_container else [_picture(entry, visit)]
 
     def entries(self, listing: Listing, account: Account) -> list[Entry]:
         for table in filter(None, map(self.tables.at, map(listing.place, listing.contents.tables))):
@@ -121,22 +150,24 @@ class Reader:
     def prefixes(self, container: Entry) -> tuple[str, str]:
         """Of its samples' names, and of their paths as the layout sees them."""
         listing, path = container.listing, f"{container.layout_path}/"
-        if not (listing.named and len(self._inputs) == 1):
+        if (own := None if listing.is_archive else self._prefixes(at(container.place))) is None:
             # It keeps its extension as a folder name, so it cannot clash with a real folder.
             return f"{listing.sample_name(container.member)}/", path
-        # A lone container's name is no part of its samples', but it may still say something.
+        # One that was given alone is to a layout as a folder would be, unless its name says more.
         stated, file = self.selection.layout, listing.names[container.member]
         patterns = self.selection.inferred if stated is None else stated
         is_meant = any(names.container_suffix(file) in pattern for pattern in patterns)
-        return "", path if is_meant or (stated is None and layout.is_split_file(file)) else ""
+        return own.name, f"{file}/" if is_meant or (
+            stated is None and layout.is_split_file(file)
+        ) else ""
 
-    def contained(self, entry: Entry, visit: Visit) -> Iterator[Found]:
+    def _contained(self, entry: Entry, visit: Visit) -> Iterator[Found]:
         """A container's samples, and then what went wrong with it."""
         place, listing = entry.place, entry.listing
         try:
             for number, found in enumerate(self._inside(entry, visit)):
-                if number % _LIST_AHEAD_EVERY == 0:  # the workers may only just have started
-                    self._list_ahead(self._following.get(place, ""), visit.pool)
+                if visit.following and not number % _GET_READY_EVERY:  # workers start late
+                    self._get_ready(visit.following, visit.pool)
                 yield found
         except NoPictures as error:
             # img2dataset's tables come with their tars.
@@ -151,7 +182,8 @@ class Reader:
         except VqtokError as error:
             problem = str(error)
             with suppress(VqtokError):
-                if listing.read(entry.member, 64).startswith(b"version https://git-lfs"):
+                start = b"" if isinstance(error, TryAgain) else listing.read(entry.member, 64)
+                if start.startswith(b"version https://git-lfs"):
                     problem = f"{place}: is a Git LFS pointer, not the file. Run git lfs pull."
             yield Found(failure(problem))
 
@@ -169,11 +201,12 @@ class Reader:
     def _archive(
         self, entry: Entry, prefix: str, layout_prefix: str, visit: Visit
     ) -> Iterator[Found]:
-        place, account = entry.place, visit.account
-        listing = self._kept.pop(place, None) or self._open(place, visit.most)
+        place, account = entry.place, Account()
+        listing = self._kept.pop(place, None) or self._open(entry, visit)
         listing.prefix, listing.layout_prefix = prefix, layout_prefix
         with ExitStack() as stack:
-            if visit.reads_pictures or visit.most or len(self._kept) >= _KEPT_OPEN:
+            is_last = visit.reads_pictures or visit.most or listing.is_remote or listing.problem
+            if is_last or len(self._kept) >= _KEPT_OPEN:
                 stack.enter_context(closing(listing))
             else:
                 self._kept[place] = listing
@@ -181,34 +214,54 @@ class Reader:
                 self._join_own_tables(listing)
             if suffix_of(place) == ".npz" and not listing.contents.containers:
                 raise NoPictures(f"{place}: holds no uint8 array of shape (N, H, W, C). Save one.")
-            before = account.passed_over.copy()
             entries = self.entries(listing, account)
-            visit.on_open(entry, sum(not one.is_container for one in entries))
-            for one in entries:
-                yield from (
-                    self.contained(one, visit) if one.is_container else [_picture(one, visit)]
-                )
+            wanted = visit.wanted(place, len(entries))
+            if 0 in wanted or not entries:  # of those who share it, one counts what else is there
+                visit.account.merge(account)
+            inner = visit._replace(share=None, following=None)
+            for position in sorted(wanted):
+                if entries[position].is_container:
+                    for found in self._contained(entries[position], inner):
+                        yield found._replace(sample=found.sample._replace(position=(0, position)))
+                else:
+                    yield _picture(entries[position], visit, position)
             yield from _problems_of(listing)
         if not (entries or listing.contents.refused or listing.is_cut):
-            kinds = ", ".join(account.passed_over - before)
+            kinds = ", ".join(+account.passed_over)
             advice = "Correct --image-field" if self.selection.image_field else "Leave it out"
             raise VqtokError(
                 f"{place}: gave no picture; it holds {f'only {kinds}' if kinds else 'nothing'}. "
                 f"{advice}, or give its pictures an extension such as .jpg."
             )
 
-    def _open(self, place: str, most: int | None) -> Listing:
+    def _open(self, entry: Entry, visit: Visit) -> Listing:
+        place = entry.place
         if not place.lower().endswith(names.TAR_SUFFIXES):
-            return Zip(place)
-        pool, task = self._ahead.pop(place, (None, None))
+            return Zip(place, self._file(entry, visit, needs_all=False))
+        pool, task = self._indexing.pop(place, (None, None))
+        index = pool.result(task, place) if pool and task else None
         fields = [*self.selection.named_fields(), *self.selection.stored_fields]
-        return tar.Tar(place, fields, pool.result(task, place) if pool and task else None, most)
+        return tar.Tar(
+            place, self._file(entry, visit, needs_all=not visit.most), fields, index, visit.most
+        )
 
-    def _list_ahead(self, place: str, pool: Workers | None) -> None:
-        """A worker lists the next tar while this one is read, so that reading never runs dry."""
-        is_due = suffix_of(place) == ".tar" and place not in self._ahead and place not in self._kept
-        if is_due and pool and pool.has_processes:
-            self._ahead[place] = pool, pool.submit(tar.plain_index, place)
+    def _file(self, entry: Entry, visit: Visit, *, needs_all: bool) -> IO[bytes]:
+        whole = needs_all or (visit.reads_pictures and not (visit.is_partial or visit.most))
+        glance = bool(visit.most or not visit.reads_pictures) and not whole
+        return self._fetching.pop(entry.place, None) or entry.listing.open_file(
+            entry.member, whole=whole, glance=glance
+        )
+
+    def _get_ready(self, entry: Entry, pool: Workers | None) -> None:
+        """The next container is fetched or listed while this one is read, so that none waits."""
+        place = entry.place
+        if entry.listing.is_remote:
+            if place not in self._fetching and suffix_of(place) != ".npy":
+                self._fetching[place] = entry.listing.open_file(entry.member, whole=True)
+        elif place in self._indexing or place in self._kept:
+            return
+        elif suffix_of(place) == ".tar" and pool and pool.has_processes:
+            self._indexing[place] = pool, pool.submit(tar.plain_index, place)
 
     def _join_own_tables(self, listing: Listing) -> None:
         tables = []
@@ -233,13 +286,16 @@ class Reader:
             )
         # A table that was downloaded must not reach for the user's other pictures.
         allowed = [Path(os.path.abspath(place)).parent, *self._inputs]
-        with arrow.opened(place) as file:
-            visit.on_open(entry, file.count)
+        source = self._file(entry, visit, needs_all=False) if entry.listing.is_remote else None
+        with arrow.opened(place, source) as file:
+            wanted = visit.wanted(place, file.count)
             for sample in arrow.samples(
-                file, self.selection, self._image_column(place), visit.account
+                file, self.selection, self._image_column(place), visit.account, wanted
             ):
                 is_file = isinstance(sample.content, Span)
-                if is_file and not any(map(Path(sample.place).is_relative_to, allowed)):
+                if is_file and not any(
+                    map(Path(os.path.abspath(sample.place)).is_relative_to, allowed)
+                ):
                     problem = (
                         f"{place}: names {sample.place}, which is outside the inputs and the "
                         "table's folder. Give a folder that holds both as the input."
@@ -259,10 +315,11 @@ class Reader:
         return None if is_taken else self.selection.image_field
 
 
-def _picture(entry: Entry, visit: Visit) -> Found:
+def _picture(entry: Entry, visit: Visit, position: int = 0) -> Found:
     listing, member, place = entry.listing, entry.member, entry.place
     content: Content = b""
-    files, problem = [], names.why_unsupported(place)
+    # What was not listed may hold its caption.
+    files, problem, try_again = [], names.why_unsupported(place), bool(listing.problem)
     try:
         if listing.is_archive and listing.size(member) > MAX_MEMBER_BYTES:
             raise VqtokError(f"{place}: is over the limit of 1 GiB for a member. Unpack it first.")
@@ -275,7 +332,7 @@ def _picture(entry: Entry, visit: Visit) -> Found:
                 FieldFile(key, listing.place(file), listing.content(file, MAX_TEXT_BYTES + 1))
             )
     except VqtokError as error:
-        problem = str(error)
+        problem, try_again = str(error), try_again or isinstance(error, TryAgain)
     sample = Sample(
         listing.sample_name(member),
         place,
@@ -284,6 +341,8 @@ def _picture(entry: Entry, visit: Visit) -> Found:
         shares_stem=entry.shares_stem,
         may_be_ours=listing.skips_ours,
         problem=problem,
+        try_again=try_again,
+        position=(0, position),
     )
     return Found(sample, entry.layout_path, place)
 
@@ -291,10 +350,12 @@ def _picture(entry: Entry, visit: Visit) -> Found:
 def _stack(entry: Entry, visit: Visit) -> Iterator[Sample]:
     if not (count := entry.listing.array(entry.member).shape[0]):
         raise NoPictures(f"{entry.place}: holds no pictures. Leave it out.")
-    visit.on_open(entry, count)
-    contents = array.stack(entry.listing, entry.member) if visit.reads_pictures else [b""] * count
-    for row, content in enumerate(contents):
-        yield Sample(f"{row:06}", f"{entry.place}[{row}]", content)
+    rows = sorted(visit.wanted(entry.place, count))
+    contents = (
+        array.stack(entry.listing, entry.member, rows) if visit.reads_pictures else repeat(b"")
+    )
+    for row, content in zip(rows, contents, strict=False):
+        yield Sample(f"{row:06}", f"{entry.place}[{row}]", content, position=(0, row))
 
 
 def _problems_of(listing: Listing) -> Iterator[Found]:
@@ -302,6 +363,6 @@ def _problems_of(listing: Listing) -> Iterator[Found]:
         place = listing.place(member)
         sample = failure(f"{place}: {problem}")
         is_picture = suffix_of(place) in names.PICTURE_SUFFIXES
-        yield Found(sample._replace(place=place) if is_picture else sample)
+        yield Found(sample._replace(place=place, try_again=False) if is_picture else sample)
     if listing.problem:
         yield Found(failure(listing.problem))

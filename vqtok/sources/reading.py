@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vqtok.errors import UsageError, VqtokError
+from vqtok.errors import TryAgain, UsageError, VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.images.read import Picture, digest_of, read_picture, short_side
 from vqtok.images.write import is_named_as_ours, stamp_in
@@ -29,7 +29,6 @@ _SHRUNK_PIXELS = 1 << 26
 
 
 class Order(NamedTuple):
-    number: int  # in the job's stream
     sample: Sample
     held: tuple[str, ...] = ()  # starts of digests that need no decoding
 
@@ -43,7 +42,12 @@ class Reading:
     picture: Picture | None = None
     passed_over_as: str = ""
     problem: str = ""
+    try_again: bool = False
     postponed: Content | None = None
+
+    def fail(self, error: VqtokError) -> None:
+        self.problem = str(error)
+        self.try_again |= isinstance(error, TryAgain)
 
 
 def reading_workers(count: int | None) -> Workers:
@@ -74,7 +78,7 @@ def read_ahead(
 def read_sample(sample: Sample, options: ReadOptions) -> Reading:
     """One picture without its fields, at once."""
     return _read(
-        Order(0, sample._replace(field_files=())),
+        Order(sample._replace(field_files=())),
         options,
         Selection(reads="pictures"),
         options.max_pixels,
@@ -120,6 +124,7 @@ def _read_chunk(
 def _read(order: Order, options: ReadOptions, selection: Selection, most_pixels: int) -> Reading:
     sample = order.sample
     reading = Reading(Annotation({}, sample.label, sample.split), problem=sample.problem)
+    reading.try_again = sample.try_again
     if sample.problem:
         return reading
     try:
@@ -137,9 +142,9 @@ def _read(order: Order, options: ReadOptions, selection: Selection, most_pixels:
     except UsageError:
         raise
     except VqtokError as error:
-        reading.problem = str(error)
+        reading.fail(error)
     except MemoryError:
-        reading.problem = f"{sample.place}: does not fit in memory. Use a smaller copy."
+        reading.fail(TryAgain(f"{sample.place}: does not fit in memory. Use a smaller copy."))
     return reading
 
 
@@ -155,6 +160,6 @@ def _decode(
         if most_pixels < options.max_pixels:
             reading.postponed = content if isinstance(content, bytes) else sample.content
         else:
-            reading.problem = str(error)
+            reading.fail(error)
     except VqtokError as error:
-        reading.problem = str(error)
+        reading.fail(error)

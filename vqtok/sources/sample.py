@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -12,7 +13,9 @@ import numpy as np
 
 from vqtok.errors import reading
 from vqtok.sources.labels import Label
+from vqtok.storage.locations import is_url
 from vqtok.storage.npy import ArrayPlace
+from vqtok.storage.remote import Url
 
 OUR_PICTURES = "picture made by vqtok"
 SMALL_PICTURES = "picture under --min-size"
@@ -20,7 +23,7 @@ _MOST_MENTIONED = 100
 
 
 class Span(NamedTuple):
-    """Bytes on disk, left for a worker to read. A size of -1 is the whole file."""
+    """Bytes in a file, left for a worker to read. A size of -1 is the whole file."""
 
     path: str
     offset: int = 0
@@ -66,11 +69,13 @@ class Sample(NamedTuple):
     shares_stem: bool = False  # with another picture, so its output needs the whole name
     may_be_ours: bool = False  # and is then passed over
     problem: str = ""  # why it, or the container that it stands for, cannot be read
+    try_again: bool = False  # whether it could come out differently with the same bytes
+    position: tuple[int, int] = (0, 0)  # of its entry in the job, and its own in a container
 
 
 def failure(problem: object) -> Sample:
     """Stands for an unreadable folder or container, so that a job can name it and go on."""
-    return Sample("", "", problem=str(problem))
+    return Sample("", "", problem=str(problem), try_again=True)
 
 
 @dataclass
@@ -85,6 +90,22 @@ class Account:
     left_out: dict[str, None] = field(default_factory=dict)  # fields that were not stored
     unread: dict[str, None] = field(default_factory=dict)  # files that may hold annotations
     notes: dict[str, None] = field(default_factory=dict)
+
+    def merge(self, other: "Account") -> None:
+        self.passed_over.update(+other.passed_over)
+        self.field_files += other.field_files
+        self.without_row += other.without_row
+        self.picture_fields.update(other.picture_fields)
+        self.declared_classes |= other.declared_classes
+        mention(self.left_out, other.left_out)
+        mention(self.unread, other.unread)
+        mention(self.notes, other.notes)
+
+    def take(self) -> "Account":
+        """What has been counted so far. This one starts afresh."""
+        taken = copy(self)
+        self.__init__()  # type: ignore[misc]
+        return taken
 
 
 def mention(names: dict[str, None], more: Iterable[str]) -> None:
@@ -102,10 +123,13 @@ def load(content: Content, place: str, most: int = -1) -> bytes | np.ndarray:
         return content.place.load(content.path)
     if not isinstance(content, Span):
         return content
-    with reading(place), open(content.path, "rb") as file:
+    size = min((n for n in (content.size, most) if n >= 0), default=-1)
+    if is_url(content.path):
+        return Url(content.path).read_bytes()[: size if size >= 0 else None]
+    with reading(place), open(content.path, "rb", buffering=0) as file:
         if content.offset:
             file.seek(content.offset)
-        return file.read(min((n for n in (content.size, most) if n >= 0), default=-1))
+        return file.read(size)
 
 
 def prefetch(content: Content) -> None:

@@ -3,89 +3,116 @@
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from itertools import islice, pairwise
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.sources import survey
 from vqtok.sources.annotation import annotate
 from vqtok.sources.entries import Entry
-from vqtok.sources.folders import list_inputs
-from vqtok.sources.inputs import input_names
+from vqtok.sources.folders import Prefixes, roots_of
 from vqtok.sources.labels import of_split, split_named
 from vqtok.sources.layout import Layout, check_splits
 from vqtok.sources.names import INPUT_KINDS
 from vqtok.sources.reader import Found, Reader, Visit
 from vqtok.sources.sample import Account, Sample
 from vqtok.sources.selection import Selection
-from vqtok.workers import Workers
-
-_MANY_FILES, _MANY_BYTES = 1000, 32 << 20
-
-
-class Estimate(int):
-    """A total that is not yet known exactly."""
+from vqtok.sources.total import Total
+from vqtok.storage.locations import Location
 
 
 class Scan:
-    """Making one lists the inputs, joins their tables and settles their layout."""
+    """Making one lists the inputs, joins their tables and settles their layout.
+
+    `given` has the options of `selection` that do not come from an output's record.
+    """
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[Location],
         selection: Selection,
-        output: Path | None = None,
-        names: Sequence[str] | None = None,
+        output: Location | None = None,
         *,
+        prefixes: Prefixes | None = None,
+        given: Selection | None = None,
         split: str | None = None,
-        limit: int | None = None,
     ) -> None:
-        if limit is not None and limit < 1:
-            raise UsageError("--limit must be at least 1.")
-        self.paths, self.selection, self.account = paths, selection, Account()
+        self.paths, self.selection, self._split = paths, selection, split and split_named(split)
         self.origin = ", ".join(map(str, paths[:3]))
-        self._split, self._limit = split and split_named(split), limit
-        names, has_meaning = names or input_names(paths), selection.reads != "pictures"
-        listings = list(list_inputs(paths, names, output, with_fields=has_meaning))
-        self._reader = reader = Reader(paths, listings, selection)
+        prefixes = prefixes or roots_of(paths).get
+        self._reader = reader = Reader(paths, prefixes, selection, output)
         weakref.finalize(self, reader.close)
         survey.join_tables(reader)
         reader.claim_named_files()
-        self.is_inferred = has_meaning and selection.layout is None
+        self.is_inferred = selection.reads != "pictures" and selection.layout is None
         self.layout = Layout(selection.layout or ())
         if self.is_inferred:
-            self.layout = survey.infer_layout(reader, names)
+            inputs = [found.layout for path in paths if (found := prefixes(path)) and found.layout]
+            self.layout = survey.infer_layout(reader, inputs)
         self._checked_folders: set[str] = set()
-        survey.check_options(reader, self.origin, self._with_meaning)
+        survey.check_options(reader, given or selection, self.origin, self._with_meaning)
         if split:
             self._check_has_splits()
-        self._sizes = {entry.place: _size(entry) for entry in reader.containers}
-        self._container_bytes = sum(self._sizes.values())
-        self._seen = self._counted = self._counted_bytes = 0
 
-    def samples(self, pool: Workers | None = None, *, pictures: bool = True) -> Iterator[Sample]:
-        """Reads the inputs afresh, and fills `account` with what else was there."""
-        self.account = Account()
-        self._seen = self._counted = self._counted_bytes = 0
-        for sample in self._samples(Visit(self.account, pictures, None, pool, self._count)):
-            self._seen += 1
-            yield sample
+    def entries(self, account: Account) -> Iterator[Entry | Sample]:
+        """The loose pictures and the containers, and a failure for what could not be listed."""
+        return (e.sample if isinstance(e, Found) else e for e in self._reader.walk(account))
 
-    def again(self, *, pictures: bool = True) -> Iterator[Sample]:
-        """The same samples, leaving `account` as it is."""
-        return self._samples(Visit(Account(), pictures))
+    def read(self, entry: Entry, visit: Visit, number: int = 0) -> Iterator[Sample]:
+        """The samples of the job's `number`-th entry."""
+        for found in self._reader.read(entry, visit):
+            sample = self._with_meaning(found, visit.account)
+            if not (self._split and sample.name) or self._is_in_split(sample, visit.account):
+                yield sample._replace(position=(number, sample.position[1]))
 
-    def expected(self) -> int:
-        """How many samples there are. Containers that are still to come are judged by size."""
-        contained = self._counted * self._container_bytes // max(1, self._counted_bytes)
-        total = max(self._seen, self._reader.loose + contained)
-        if self._limit and self._limit <= total:
-            return self._limit
-        is_exact = self._counted_bytes == self._container_bytes and not self._split
-        return total if is_exact else Estimate(total)
+    def samples(
+        self, visit: Visit | None = None, rank: int = 0, ranks: int = 1
+    ) -> Iterator[Sample]:
+        """A rank takes every so-many-th picture, and its own stretch of each container."""
+        visit = visit or Visit(Account(), reads_pictures=True)
+        if ranks > 1:
+            visit = visit._replace(
+                is_partial=True,
+                share=lambda n: range(-(-n * rank // ranks), -(-n * (rank + 1) // ranks)),
+            )
+        following = {this.place: then for this, then in pairwise(self._reader.containers)}
+        for number, entry in enumerate(self.entries(Account() if rank else visit.account)):
+            if isinstance(entry, Sample):
+                yield entry._replace(position=(number, 0))
+            elif entry.is_container:
+                then = (
+                    following.get(entry.place) if visit.reads_pictures and not visit.most else None
+                )
+                yield from self.read(entry, visit._replace(following=then), number)
+            elif number % ranks == rank:
+                yield from self.read(entry, visit, number)
 
-    def is_large(self) -> bool:
-        is_large = self._reader.loose >= _MANY_FILES or self._container_bytes >= _MANY_BYTES
-        return is_large and (self._limit or _MANY_FILES) >= _MANY_FILES
+    def first_samples(self, count: int) -> list[Sample]:
+        visit = Visit(Account(), reads_pictures=True, most=survey.LOOK_MEMBERS)
+        return list(islice((sample for sample in self.samples(visit) if sample.name), count))
+
+    def total(self, ranks: int = 1, limit: int | None = None) -> Total:
+        """Of one rank."""
+        sizes = {e.place: e.listing.size(e.member) / ranks for e in self._reader.containers}
+        return Total(-(-self._reader.loose // ranks), sizes, limit)
+
+    def prefix_of(self, container: Entry) -> str:
+        """Of its samples' names."""
+        return self._reader.prefixes(container)[0]
+
+    def context_of(self, entry: Entry) -> tuple[object, list[str]]:
+        """Apart from its own bytes, all that decides what an entry's samples mean: the options, and
+        the places of the tables. A folder's loose pictures share it.
+        """
+        listing, prefix = entry.listing, entry.listing.layout_prefix
+        if entry.is_container:
+            prefix = self._reader.prefixes(entry)[1]
+        options = replace(
+            self.selection, layout=None, tables=None, inferred=(), infers_classes=True
+        )
+        rules = (options, self.selection.tables == (), self.is_inferred, listing.skips_ours)
+        tables = [table.place for table in self._reader.tables.over(entry.place)]
+        return (rules, prefix, self.layout.under(prefix)), tables
 
     def nothing_found(self, passed_over: Iterable[str]) -> VqtokError:
         filters = {"--split": self._split, "--min-size": self.selection.min_size}
@@ -106,22 +133,6 @@ class Scan:
             f"{self.origin}: has no splits. Say where they are with --layout or --table, or "
             "leave --split out."
         )
-
-    def _count(self, container: Entry, samples: int) -> None:
-        self._counted += samples
-        self._counted_bytes += self._sizes.get(container.place, 0)
-
-    def _samples(self, visit: Visit) -> Iterator[Sample]:
-        for table in self._reader.tables.stated:
-            self._reader.tables.count(table, visit.account)
-        taken = 0
-        for found in self._reader.found(visit):
-            sample = self._with_meaning(found, visit.account)
-            if not (self._split and sample.name) or self._is_in_split(sample, visit.account):
-                yield sample
-                taken += bool(sample.name)
-                if taken == self._limit:
-                    return
 
     def _with_meaning(self, found: Found, account: Account) -> Sample:
         sample, selection = found.sample, self.selection
@@ -164,9 +175,3 @@ class Scan:
             return True
         account.passed_over[of_split(split)] += 1
         return False
-
-
-def _size(entry: Entry) -> int:
-    with suppress(VqtokError):
-        return entry.listing.size(entry.member)
-    return 0

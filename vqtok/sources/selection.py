@@ -1,12 +1,12 @@
 """What a job takes from its inputs, and what it is told about their meaning."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from vqtok.errors import UsageError
 from vqtok.sources.inputs import Inputs
+from vqtok.storage.locations import expanded
 
 Names = str | Sequence[str]
 
@@ -29,6 +29,7 @@ class Selection:
     min_size: int | None = None
     # The layout that an earlier job on the same output inferred.
     inferred: tuple[str, ...] = ()
+    infers_classes: bool = True
     # The fields of an output from before options were recorded. None for any other.
     inherited: tuple[str, ...] | None = None
     reads: Literal["pictures", "splits", "all"] = "all"
@@ -55,11 +56,20 @@ class Selection:
         return named | {field: f"--{role}-field" for role, field in roles.items() if field}
 
 
+def table_places(tables: Inputs | None) -> tuple[str, ...] | None:
+    """With no secret left in any URL."""
+    found = listed(tables)
+    return found and tuple(str(path) for table in found for path in expanded(table))
+
+
 def listed(names: Names | Inputs | None, separator: str | None = None) -> tuple[str, ...] | None:
     """A repeatable option's values. The word none gives an empty list."""
     if names is None:
         return None
-    values = [os.fspath(n) for n in ([names] if isinstance(names, str | os.PathLike) else names)]
+    values = [
+        str(n)
+        for n in (names if isinstance(names, Sequence) and not isinstance(names, str) else [names])
+    ]
     if separator:
         values = [part.strip() for value in values for part in value.split(separator)]
     found = tuple(dict.fromkeys(filter(None, values)))

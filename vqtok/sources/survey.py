@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
 from vqtok.errors import UsageError, VqtokError
@@ -14,10 +15,11 @@ from vqtok.sources.folders import has_own_pictures
 from vqtok.sources.listing import Listing
 from vqtok.sources.reader import Found, Reader, Visit
 from vqtok.sources.sample import Account, Sample, stem_of
+from vqtok.sources.selection import Selection
 
 # A first look takes in the first and the last container of so many numbered series, and so many
 # members of each.
-_LOOK_SERIES, _LOOK_MEMBERS = 32, 200
+_LOOK_SERIES, LOOK_MEMBERS = 32, 64
 _MOST_SEARCHED = 100_000  # samples in which an option must match, if none of the first look does
 
 
@@ -35,13 +37,13 @@ def join_tables(reader: Reader) -> None:
         loose = (one.place(m) for one in reader.listings for m in one.contents.pictures)
         # A metadata table describes files, and not the rows of other tables.
         reached = [e for e in reader.containers if tables.stated or _is_reached_archive(reader, e)]
-        inside = (found for entry in reached for found in reader.contained(entry, Visit(Account())))
+        inside = (found for entry in reached for found in reader.read(entry, Visit(Account())))
         tables.join(
             added, chain(loose, (found.table_path for found in inside if found.sample.name))
         )
 
 
-def infer_layout(reader: Reader, input_names: Sequence[str]) -> layout.Layout:
+def infer_layout(reader: Reader, inputs: Sequence[str]) -> layout.Layout:
     folders = {
         listing.layout_prefix
         for listing in reader.listings
@@ -50,19 +52,24 @@ def infer_layout(reader: Reader, input_names: Sequence[str]) -> layout.Layout:
     looked = {e.place: (e, most) for e, most in _first_look(reader) if _is_archive(e)}
     folders |= {reader.prefixes(e)[1] for e in reader.containers if e.place not in looked}
     for entry, most in looked.values():
-        inside = reader.contained(entry, Visit(Account(), most=most))
+        inside = reader.read(entry, Visit(Account(), most=most))
         folders |= {folder_of(found.layout_path) for found in inside if found.sample.name}
-    inputs = [f"{name}/" for name in input_names] if len(input_names) > 1 else []
-    return layout.infer(folders, inputs, reader.selection.inferred)
+    return layout.infer(
+        folders, inputs, reader.selection.inferred, classes=reader.selection.infers_classes
+    )
 
 
-def check_options(reader: Reader, origin: str, meaning: Callable[[Found, Account], Sample]) -> None:
+def check_options(
+    reader: Reader, given: Selection, origin: str, meaning: Callable[[Found, Account], Sample]
+) -> None:
     """An option that matches nothing is an error."""
-    selection, visit, example = reader.selection, Visit(Account()), ""
-    fields, stated = selection.named_fields(), layout.Layout(selection.layout or ())
+    visit, example = Visit(Account()), ""
+    # What an output has recorded may be meant for other inputs, but its captions must not go.
+    fields = replace(reader.selection, fields=given.fields).named_fields()
+    stated = layout.Layout(given.layout or ())
     patterns = set(stated.patterns)
     look = (
-        islice(reader.contained(entry, visit._replace(most=most)), _LOOK_MEMBERS)
+        islice(reader.read(entry, visit._replace(most=most)), LOOK_MEMBERS)
         for entry, most in _first_look(reader)
     )
     everything = islice(reader.found(visit), None if reader.tables.stated else _MOST_SEARCHED)
@@ -81,8 +88,6 @@ def check_options(reader: Reader, origin: str, meaning: Callable[[Found, Account
             f"--layout {min(patterns)}: matches no name, such as {example}. Correct it."
         )
     account = visit.account
-    for table in reader.tables.stated:
-        reader.tables.count(table, account)
     field, option = fields.popitem()
     others = f" Its fields are {', '.join(account.left_out):.200}." if account.left_out else ""
     table_hint = f", or join {next(iter(account.unread))} with --table" if account.unread else ""
@@ -115,7 +120,7 @@ def _first_look(reader: Reader) -> Iterator[tuple[Entry, int | None]]:
         series.setdefault(re.sub(r"\d+", "", entry.layout_path), []).append(entry)
     for first, *rest in islice(series.values(), _LOOK_SERIES):
         is_whole = not (rest and first.place.lower().endswith(names.TAR_SUFFIXES))
-        yield from ((entry, None if is_whole else _LOOK_MEMBERS) for entry in [first, *rest[-1:]])
+        yield from ((entry, None if is_whole else LOOK_MEMBERS) for entry in [first, *rest[-1:]])
 
 
 def _is_archive(entry: Entry) -> bool:

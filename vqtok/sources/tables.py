@@ -16,6 +16,7 @@ from vqtok.sources.columns import Columns, column_named, only_one, table_columns
 from vqtok.sources.names import PICTURE_SUFFIXES, container_suffix
 from vqtok.sources.sample import Account, Row, mention, stem_of, suffix_of
 from vqtok.sources.selection import Selection
+from vqtok.storage.locations import open_file
 
 # A row matches the picture at its path from the table's folder, or else the one whose path ends
 # in it, or else the one with its stem.
@@ -145,7 +146,7 @@ class Tables:
             rows = parquet.rows(parquet.texts)
         else:
             stack.enter_context(reading(place))
-            file = file or stack.enter_context(open(place, "rb"))  # noqa: SIM115
+            file = file or stack.enter_context(open_file(place))
             rows = table_files.read_rows(file, place, selection.image_field)
         self._run(table, "insert into rows values (?, ?, ?, ?, ?)", self._keyed(table, rows))
         if not table.shapes and table.origin != "above":

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
-from vqtok.errors import VqtokError, cause_of, reading, temporary_space
+from vqtok.errors import VqtokError, cause_of, temporary_space
 from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
@@ -15,6 +15,7 @@ from vqtok.sources.listing import HEAD_BYTES, Listing, member_name, unpacking
 from vqtok.sources.sample import Span, suffix_of
 
 _MOST_LINKS = 16
+_HEADER_BYTES = 512
 _ZERO_CHUNK = 1 << 16
 _EXTENDED_HEADERS = b"LKxgX"  # long names and pax records, which tarfile reads whole
 
@@ -38,9 +39,8 @@ class _Header(tarfile.TarInfo):
 
 def plain_index(path: str) -> Index | None:
     """For a worker to list a tar ahead. None if it is compressed after all, or cannot be read."""
-    with suppress(VqtokError):
-        tar = Tar(path, mode="r:")
-        tar.close()
+    with suppress(VqtokError, OSError), open(path, "rb", buffering=0) as file:
+        tar = Tar(path, file, mode="r:")
         return tar.names, tar.entries, tar.problem, tar.is_cut
     return None
 
@@ -57,6 +57,7 @@ class Tar(Listing):
     def __init__(
         self,
         path: str,
+        file: IO[bytes],
         fields: Collection[str] = (),
         index: Index | None = None,
         most: int | None = None,
@@ -69,9 +70,12 @@ class Tar(Listing):
         self._last: tuple[_Entry | None, bytes] = (None, b"")
         self._spool: IO[bytes] | None = None
         with ExitStack() as stack:
-            with reading(path):
-                file = stack.enter_context(open(path, "rb"))
+            stack.enter_context(file)
             with unpacking(lambda error: f"{path}: not a complete tar{_detail(error)}."):
+                # Most tars are plain, and trying each compression first reads far more.
+                if file.read(_HEADER_BYTES)[257:262] == b"ustar":
+                    mode = "r:"
+                file.seek(0)
                 self._tar = tarfile.open(fileobj=file, mode=mode, tarinfo=_Header)  # noqa: SIM115
             if self._tar.fileobj is not file:
                 self._spool = tempfile.SpooledTemporaryFile(1 << 24)  # noqa: SIM115
@@ -94,7 +98,8 @@ class Tar(Listing):
 
     def span(self, member: int) -> Span | None:
         entry = self._entry(member)
-        return None if self._spool or entry.sparse else Span(self.path, entry.offset, entry.size)
+        is_plain = not (self._spool or entry.sparse or self.is_remote)
+        return Span(self.path, entry.offset, entry.size) if is_plain else None
 
     @contextmanager
     def open(self, member: int) -> Iterator[IO[bytes]]:
@@ -109,7 +114,8 @@ class Tar(Listing):
             return self._spool.read(most)
         # Links to one file are neighbours, and going back is slow.
         if (entry, most) != (self._last[0], len(self._last[1])):
-            self._last = entry, super().read(member, most)
+            with self.open(member) as file:
+                self._last = entry, file.read(most)
         return self._last[1]
 
     def close(self) -> None:

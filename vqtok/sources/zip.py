@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
-from vqtok.errors import VqtokError, cause_of, reading
+from vqtok.errors import VqtokError, cause_of
 from vqtok.sources.listing import Listing, member_name, unpacking
 
 _UTF8_FLAG = 0x800
@@ -18,10 +18,9 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile
 class Zip(Listing):
     is_archive = True
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, file: IO[bytes]) -> None:
         with ExitStack() as stack:
-            with reading(path):
-                file = stack.enter_context(open(path, "rb"))
+            stack.enter_context(file)
             with unpacking(lambda error: f"{path}: not a complete zip ({cause_of(error)})."):
                 self._zip = zipfile.ZipFile(file)
             self._members = [member for member in self._zip.infolist() if not member.is_dir()]

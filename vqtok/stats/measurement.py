@@ -10,6 +10,7 @@ from vqtok.models.file import ModelInfo
 from vqtok.sources.scan import Scan
 from vqtok.stats.counterparts import Counterparts
 from vqtok.stats.summary import QUALITY_FIGURES, Statistics
+from vqtok.storage.locations import Location
 from vqtok.tokens.info import ModelName
 
 Subject = Literal["images", "tokens", "run", "model"]
@@ -24,7 +25,7 @@ _ALWAYS_PRESENT = (
 @dataclass
 class Measurement:
     subject: Subject
-    inputs: list[Path]
+    inputs: list[Location]
     options: ReadOptions
     measured: list[Statistics] = field(default_factory=list)  # one for each model
     recorded: list[ModelInfo] = field(default_factory=list)  # with their validation figures

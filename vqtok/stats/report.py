@@ -13,6 +13,7 @@ from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import Statistics
 from vqtok.stats.table import check_stats_output, curves, headline_rows
 from vqtok.storage.atomic import write_bytes
+from vqtok.storage.locations import identity
 from vqtok.tokenizer import Tokenizer, load
 
 _MOST_ROWS = 200
@@ -37,7 +38,7 @@ def write_report(
     )
     page = environment.get_template("report.html").render(
         # Base names only: the page is made to be shared.
-        title=", ".join(path.resolve().name for path in measurement.inputs[:5]),
+        title=", ".join(Path(identity(path)).name for path in measurement.inputs[:5]),
         subject=measurement.subject,
         models=models,
         colours=plots.LINE_COLOURS,
@@ -75,7 +76,7 @@ def _examples(measurement: Measurement, tokenizers: list[Tokenizer | None]) -> l
     order = first.by_psnr()
     chosen = {order[len(order) // 2]: "Median", order[-1]: "Best", order[0]: "Worst"}
     names = {first.rows[index].name for index in chosen}
-    samples = {sample.name: sample for sample in measurement.scan.again() if sample.name in names}
+    samples = {sample.name: sample for sample in measurement.scan.samples() if sample.name in names}
     examples = []
     for index in sorted(chosen, key=order.index):
         name = first.rows[index].name

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -91,14 +92,14 @@ def write_csv(
     write_bytes(Path(path), text.getvalue().encode(errors="backslashreplace"), replace=force)
 
 
-def check_stats_output(path: Path, inputs: list[Path], *, force: bool) -> None:
+def check_stats_output(path: Path, inputs: Iterable[object], *, force: bool) -> None:
     # By extension, so that a slip with --force cannot land on an image inside an input folder.
     endings = (*IMAGE_SUFFIXES, *TOKEN_SUFFIXES, *CONTAINER_SUFFIXES)
     if path.name.lower().endswith(endings) or path.name.lower() in (*TABLE_NAMES, PACK_INDEX):
         raise UsageError(
             f"{path}: is named like an input. Call it report.html, rows.csv or the like."
         )
-    check_output(path, force=force, inputs=inputs)
+    check_output(path, force=force, inputs=[path for path in inputs if isinstance(path, Path)])
 
 
 def _size_text(figures: dict[str, Any]) -> str | None:

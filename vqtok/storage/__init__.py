@@ -1,1 +1,1 @@
-"""Plumbing for files: atomic writes, locks, records and .npy headers."""
+"""Files on disks and at URLs: atomic writes, locks, records and .npy headers."""

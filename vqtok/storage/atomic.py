@@ -3,21 +3,29 @@
 import errno
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from vqtok.errors import VqtokError, cause_of
+from vqtok.errors import UsageError, VqtokError, cause_of, without_secrets
 
 PARTIAL_FILES = "." + "[0-9a-f]" * 12 + ".partial"
+# With one slash too, since pathlib drops the second. One letter is a drive.
+URL_START = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://?")
 _LONGEST_NAME = 255
 _NAME_ERRORS = {errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EINVAL}
+_NAME_ERRORS |= {errno.ENOENT, errno.EILSEQ}  # how some disks refuse a name's letters
 
 
 class UnusableName(VqtokError):
     """This one path cannot be written, though others beside it can."""
+
+
+class AlreadyExists(UnusableName):
+    pass
 
 
 @contextmanager
@@ -67,6 +75,12 @@ def write_bytes(path: Path, data: bytes, *, replace: bool = True, durable: bool 
         file.write(data)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What a killed job was in the middle of writing. Only the folder's owner may call this."""
+    for path in folder.glob(PARTIAL_FILES):
+        remove(path)
+
+
 def remove(path: Path) -> None:
     with writing(path):
         path.unlink(missing_ok=True)
@@ -74,13 +88,15 @@ def remove(path: Path) -> None:
 
 def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> bool:
     """Whether `path` exists. Replacing it needs `force`, and an input is never replaced."""
+    if found := URL_START.match(text := path.as_posix()):
+        raise not_local(f"{found[1]}://{text[found.end() :]}")
     with writing(path):
         if not path.exists():
             return False
     if any(source.exists() and path.samefile(source) for source in inputs):
         raise VqtokError(f"{path}: is also an input, which is never overwritten. Change -o.")
     if not force:
-        raise _already_exists(path)
+        raise already_exists(path)
     return True
 
 
@@ -100,11 +116,18 @@ def _claim(partial: Path, path: Path) -> None:
         os.link(partial, path)
     except OSError:  # or the file system has no links
         if os.path.lexists(path):
-            raise _already_exists(path) from None
+            raise already_exists(path) from None
 
 
-def _already_exists(path: Path) -> VqtokError:
-    return UnusableName(f"{path}: already exists. Pass --force to replace it, or change the name.")
+def not_local(url: object) -> VqtokError:
+    return UsageError(
+        f"{without_secrets(str(url))}: only a pack or an export can be written to a URL. Name a "
+        "place on a disk, or make a pack with --pack."
+    )
+
+
+def already_exists(path: object) -> VqtokError:
+    return AlreadyExists(f"{path}: already exists. Pass --force to replace it, or change the name.")
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -1,5 +1,6 @@
 """One owner for an output folder."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,25 +10,23 @@ from pathlib import Path
 from vqtok.distributed import ALONE, Team
 from vqtok.errors import VqtokError
 from vqtok.storage.atomic import writing
+from vqtok.storage.locations import Location
 
 LOCK_FILE = ".vqtok.lock"
+# As on Lustre, on NFS without its lock daemon, and on Cray's DVS, whose 524 has no name.
+_NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}
 
 
 @contextmanager
-def owning(folder: Path, team: Team = ALONE) -> Iterator[None]:
+def owning(folder: Location, team: Team = ALONE) -> Iterator[None]:
     """Make and lock `folder`. The system drops the lock if the job is killed.
 
-    Folders made here are removed again if they end up empty.
+    Folders made here are removed again if they end up empty. A store has neither folders nor locks.
     """
     with ExitStack() as stack:
-        team.first(lambda: stack.enter_context(_locked(folder)))
+        if isinstance(folder, Path):
+            team.first(lambda: stack.enter_context(_locked(folder)))
         yield
-
-
-def settled(path: str | os.PathLike[str]) -> Path:
-    """`new/../old` is `old`, whether or not `new` exists."""
-    path = Path(path)
-    return Path(os.path.realpath(path)) if ".." in path.parts and not path.exists() else path
 
 
 @contextmanager
@@ -35,7 +34,8 @@ def _locked(folder: Path) -> Iterator[None]:
     import filelock  # slow to import, and few commands need it
 
     made = list(takewhile(lambda path: not os.path.lexists(path), [folder, *folder.parents]))
-    lock = filelock.FileLock(folder / LOCK_FILE, blocking=False)
+    # A soft lock would outlive a job that was killed on another host.
+    lock = filelock.FileLock(folder / LOCK_FILE, blocking=False, fallback_to_soft=False)
     try:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -45,6 +45,9 @@ def _locked(folder: Path) -> Iterator[None]:
                 raise VqtokError(
                     f"{folder}: is in use by another vqtok job. Wait for it, or choose another -o."
                 ) from None
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
         try:
             yield
         finally:

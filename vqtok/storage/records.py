@@ -1,7 +1,7 @@
 """The JSON record by which every vqtok file describes itself, and its safetensors container."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from vqtok.errors import VqtokError, cause_of, damaged, first_problem, reading
 from vqtok.limits import MAX_CODEBOOK_SIZE
+from vqtok.storage.locations import read
 from vqtok.storage.npy import ArrayPlace
 
 Positive = Annotated[StrictInt, Field(ge=1)]
@@ -20,12 +21,14 @@ Stride = Literal[4, 8, 16]
 CodebookSize = Annotated[StrictInt, Field(ge=2, le=MAX_CODEBOOK_SIZE)]
 
 METADATA_KEY = "vqtok"
+_MOST_HEADER_BYTES = 100_000_000  # as in the library
 INTEGER_DTYPES = {f"{k.upper()}{8 * size}": f"<{k}{size}" for k in "iu" for size in (1, 2, 4, 8)}
 _KINDS = {
     "tokens": ("a token file", "Give it to decode or stats as an input."),
     "model": ("a model", "Name it with -m."),
     "checkpoint": ("a training checkpoint", "Continue it with train --resume."),
     "shard": ("one shard of a pack", "Give the pack's folder."),
+    "unit": ("the manifest of a part of a pack", "Give the pack's folder."),
     "collection": ("the index of a token folder or pack", "Give the folder."),
 }
 _to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
@@ -44,8 +47,10 @@ class Record(Part):
     VERSION: ClassVar[int] = 1
 
     def to_json(self) -> str:
-        fields = {"kind": self.KIND, "format_version": self.VERSION, **self.model_dump()}
-        return _to_json(fields)
+        return _to_json({"kind": self.KIND, "format_version": self.VERSION, **self.to_fields()})
+
+    def to_fields(self) -> dict[str, Any]:
+        return self.model_dump()
 
     @classmethod
     def from_json(cls, text: str | bytes, name: object) -> Self:
@@ -67,6 +72,10 @@ class Record(Part):
             )
         if not is_known:
             raise damaged(name, "its vqtok metadata is of no known kind")
+        return cls.from_fields(fields, name)
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any], name: object) -> Self:
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -113,16 +122,29 @@ def kind_of_file(path: Path) -> str | None:
 
 
 def locate_tensors(path: Path) -> dict[str, ArrayPlace]:
-    """Where the integer tensors of a validated file lie. The library can only copy them whole."""
-    with reading(path), path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    return {
-        name: ArrayPlace(
-            8 + length + entry["data_offsets"][0],
-            tuple(entry["shape"]),
-            np.dtype(INTEGER_DTYPES[entry["dtype"]]),
-        )
-        for name, entry in header.items()
-        if entry.get("dtype") in INTEGER_DTYPES and name != "__metadata__"
-    }
+    """Where the integer tensors of a file lie. The library can only copy them whole."""
+    return parse_header(lambda start, size: read(path, start, size), path)[0]
+
+
+def parse_header(
+    read_bytes: Callable[[int, int], bytes], name: object
+) -> tuple[dict[str, ArrayPlace], str]:
+    """The integer tensors and the vqtok metadata of a file, which may be at a URL."""
+    try:
+        if (length := int.from_bytes(read_bytes(0, 8), "little")) > _MOST_HEADER_BYTES:
+            raise ValueError
+        header = json.loads(read_bytes(8, length))
+        metadata, places = header.pop("__metadata__", None) or {}, {}
+        for key, entry in header.items():
+            if entry["dtype"] in INTEGER_DTYPES:
+                start, end = (8 + length + offset for offset in entry["data_offsets"])
+                dtype = np.dtype(INTEGER_DTYPES[entry["dtype"]])
+                places[key] = place = ArrayPlace(start, tuple(entry["shape"]), dtype)
+                numbers = (start, *place.shape)
+                if place.end != end or not all(
+                    type(n) is int and 0 <= n < 1 << 40 for n in numbers
+                ):
+                    raise ValueError
+        return places, str(metadata.get(METADATA_KEY, ""))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise damaged(name, "its safetensors header is unreadable") from None

@@ -1,13 +1,16 @@
 """The record that gives a token folder or a pack one model and one set of settings."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from vqtok.errors import VqtokError, reading
+from vqtok.sources.labels import SPLITS
 from vqtok.storage.atomic import write_bytes
+from vqtok.storage.locations import Location
 from vqtok.storage.records import CodebookSize, Part, Positive, Record, Stride
+from vqtok.storage.remote import Url
 from vqtok.tokens.info import ModelName, Preprocessing, TokenInfo
 
 PACK_INDEX = "vqtok-pack.json"
@@ -23,32 +26,64 @@ Layout = Literal["npy", "safetensors", "bare npy", "bare safetensors", "pack"]
 class ShardEntry(Part):
     file: Annotated[str, Field(pattern=r"^shard-[0-9a-f-]{1,40}\.safetensors$")]
     samples: Positive
+    # Since version 3, so that opening a pack reads no shard.
+    size: int | None = None  # in bytes
+    splits: dict[str, int] = Field(default_factory=dict)
+    unsplit: tuple[int, int, int] | None = None  # the other samples, by the split of their hash
+
+
+class InputRecord(Part):
+    """How an input's samples were named, and with which options they were read."""
+
+    prefix: str = ""
+    layout_prefix: str = ""
+    selection: dict[str, Any] | None = None
 
 
 class Collection(Record):
     KIND: ClassVar[str] = "collection"
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
 
     layout: Layout
     model: ModelName
     stride: Stride
     codebook_size: CodebookSize
     preprocessing: Preprocessing
-    # A hash of where its images were, to tell a changed image from a namesake. A pack of version
-    # 1 has none.
+    # By a hash of where each input was, which tells a changed image from a namesake. Version 2 had
+    # one hash of all its `inputs`, and version 1 none.
+    places: dict[str, InputRecord] = Field(default_factory=dict)
     inputs: str = ""
-    # The options that say what the inputs mean. An output from before 0.3.0 has none.
+    # The latest options that say what the inputs mean. There were none before version 3.
     selection: dict[str, Any] | None = None
     # A pack's.
     finished: bool = True
     shards: tuple[ShardEntry, ...] = ()
     classes: tuple[str, ...] = ()
     splits: tuple[str, ...] = ()
+    hashed_splits: bool = False
     fields: tuple[str, ...] = ()
 
+    @classmethod
+    def read(cls, folder: Location) -> Self | None:
+        """Token folders are never at a URL."""
+        for name in (PACK_INDEX,) if isinstance(folder, Url) else (PACK_INDEX, FOLDER_RECORD):
+            with reading(path := folder / name):
+                if path.is_file():
+                    return cls.from_json(path.read_bytes(), path)
+        return None
+
+    @property
+    def has_hashed_splits(self) -> bool:
+        """Whether a sample without a split gets one by its hash, and not the training split."""
+        return self.hashed_splits or not self.splits
+
+    @property
+    def split_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*(SPLITS if self.has_hashed_splits else ()), *self.splits)))
+
     def save(self, folder: Path) -> None:
-        name = PACK_INDEX if self.layout == "pack" else FOLDER_RECORD
-        write_bytes(folder / name, self.to_json().encode(), durable=True)
+        """As a token folder's record."""
+        write_bytes(folder / FOLDER_RECORD, self.to_json().encode(), durable=True)
 
     def differences(self, found: "Collection | TokenInfo") -> list[str]:
         pairs: list[tuple[str, object, object]] = []
@@ -69,14 +104,6 @@ class Collection(Record):
                 f"{where}: was made with {'; '.join(differences)}. "
                 "Use the same settings, or another -o."
             )
-
-
-def read_collection(folder: Path) -> Collection | None:
-    for path in (folder / PACK_INDEX, folder / FOLDER_RECORD):
-        with reading(path):
-            if path.is_file():
-                return Collection.from_json(path.read_bytes(), path)
-    return None
 
 
 def _as_typed(value: object) -> object:

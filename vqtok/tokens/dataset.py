@@ -1,9 +1,7 @@
 """A pack as a torch data set, and batches of one shape from it."""
 
 import math
-import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -13,10 +11,11 @@ from torch.utils.data import Dataset, Sampler
 from vqtok.distributed import host_team
 from vqtok.errors import UsageError
 from vqtok.sources.annotation import caption_in, captions_in
+from vqtok.storage.locations import PathLike
+from vqtok.tokens.collection import Collection
 from vqtok.tokens.file import Tokens
 from vqtok.tokens.info import Encoded
-from vqtok.tokens.pack import Pack
-from vqtok.tokens.shard import COLUMNS, ROWS
+from vqtok.tokens.pack import Packs, pack_locations
 
 
 class Item(TypedDict):
@@ -28,7 +27,7 @@ class Item(TypedDict):
 
 
 class TokenDataset(Dataset[Item]):
-    """Random access to a pack, one item a picture. Safe in a multi-worker DataLoader.
+    """Random access to a pack or several, one item a picture. Safe in a multi-worker DataLoader.
 
     Of several views it serves `view`, or else one drawn with torch's generator. With `fields`,
     each item has every stored field, empty where the sample lacks it.
@@ -36,57 +35,63 @@ class TokenDataset(Dataset[Item]):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike | Sequence[PathLike],
         *,
         split: str | None = None,
         offset: int = 0,
         view: int | None = None,
         fields: bool = False,
     ) -> None:
-        self._pack = Pack(Path(path))
-        index = self._pack.index
+        self._packs = Packs(pack_locations(path), split)
+        index, indexes = self._packs.index, [pack.index for pack in self._packs.packs]
         self.codebook_size, self.stride, self.model = index.codebook_size, index.stride, index.model
-        self.classes, self.views = list(index.classes), index.preprocessing.views
+        self.classes = self._packs.classes
+        self.views = min(index.preprocessing.views for index in indexes)
         self.offset, self.view = offset, view
         if view is not None and not 0 <= view < self.views:
-            raise UsageError(f"{path}: has no view {view}. Choose one from 0 to {self.views - 1}.")
-        self._fields = dict.fromkeys(index.fields, "") if fields else None
-        if fields and not index.inputs:  # version 1 did not list its fields, and knew only these
-            self._fields = dict.fromkeys(("cls", "json", "txt"), "")
-        self._positions = self._pack.positions(split)
+            raise UsageError(
+                f"view={view}: the pack has none. Choose one from 0 to {self.views - 1}."
+            )
+        names = (name for index in indexes for name in _field_names(index))
+        self._fields = dict.fromkeys(names, "") if fields else None
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self._packs)
 
     def __getitem__(self, index: int) -> Item:
-        encoded = self._pack.read(self._positions[index])
+        encoded, label = self._packs.read(index)
         item: Item = {
             "tokens": torch.from_numpy(np.add(self._view_of(encoded), self.offset, dtype=np.int64)),
             "name": encoded.name,
             "caption": caption_in(encoded.info.texts),
-            "label": self._pack.label_of(encoded.info),
+            "label": label,
         }
         if self._fields is not None:
-            item["fields"] = self._fields | encoded.info.texts
+            item["fields"] = {name: encoded.info.texts.get(name, "") for name in self._fields}
         return item
 
     def read(self, index: int, view: int | None = None) -> Tokens:
         """One view, by default the fixed or first, with all its metadata and no offset."""
-        encoded = self._pack.read(self._positions[index])
+        encoded, _ = self._packs.read(index)
         return Tokens(encoded.grids[(self.view or 0) if view is None else view], encoded.info)
 
     def captions(self, index: int) -> list[str]:
         """All of an item's captions. Its `caption` is the first."""
-        return captions_in(self._pack.read(self._positions[index]).info.texts)
+        return captions_in(self._packs.read(index)[0].info.texts)
 
     def shapes(self) -> np.ndarray:
         """(N, 2): each item's rows and columns."""
-        return self._pack.table()[:, [ROWS, COLUMNS]][self._positions]
+        return np.concatenate([pack.shapes() for pack in self._packs.packs])
 
     def _view_of(self, encoded: Encoded) -> np.ndarray:
-        if self.view is None and self.views > 1:
-            return encoded.grids[int(torch.randint(self.views, (), device="cpu"))]
+        if self.view is None and len(encoded.grids) > 1:
+            return encoded.grids[int(torch.randint(len(encoded.grids), (), device="cpu"))]
         return encoded.grids[self.view or 0]
+
+
+def _field_names(index: Collection) -> tuple[str, ...]:
+    """Version 1 did not list its fields, and knew only these."""
+    return index.fields if index.inputs or index.places else ("cls", "json", "txt")
 
 
 class BucketSampler(Sampler[list[int]]):

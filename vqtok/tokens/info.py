@@ -1,6 +1,6 @@
 """What stored tokens say about themselves."""
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field, StrictInt
@@ -76,9 +76,3 @@ class Encoded(NamedTuple):
     @property
     def name(self) -> str:
         return self.info.source.name or ""
-
-    def with_fields(self, name: str, fields: dict[str, Any]) -> "Encoded":
-        """The same tokens, as the sample is now named and described."""
-        if name != self.name:
-            fields = fields | {"source": self.info.source.model_copy(update={"name": name})}
-        return Encoded(self.grids, self.info.model_copy(update=fields))

@@ -13,6 +13,8 @@ from vqtok.sources.inputs import input_names, walk
 from vqtok.sources.labels import of_split, split_named
 from vqtok.sources.names import kind_of
 from vqtok.sources.sample import suffix_of
+from vqtok.storage.locations import Location
+from vqtok.storage.remote import Url
 from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES, as_grids, read_sidecar, read_token_file, sidecar_path
 from vqtok.tokens.info import TokenInfo
@@ -33,7 +35,7 @@ class StoredTokens(NamedTuple):
     place: str  # where a user would look for it
     grids: np.ndarray  # (h, w), or (N, h, w) for a bare batch or a sample's views
     info: TokenInfo | None
-    pack: Path | None = None
+    pack: Location | None = None
     sidecar: TokenInfo | None = None  # what a token folder recorded about a bare grid
 
     @property
@@ -52,7 +54,7 @@ class StoredTokens(NamedTuple):
 
 
 def find_tokens(
-    paths: Sequence[Path], options: GridOptions, passed_over: Counter[str]
+    paths: Sequence[Location], options: GridOptions, passed_over: Counter[str]
 ) -> Iterator[StoredTokens | VqtokError]:
     """What is unreadable is yielded as its error, so that a job can name it and go on."""
     found = False
@@ -60,8 +62,8 @@ def find_tokens(
         found = True
         if isinstance(path, VqtokError):
             yield path
-        elif path.is_dir():
-            yield from _pack_tokens(Pack(path), name, options)
+        elif isinstance(path, Url) or path.is_dir():
+            yield from _pack_tokens(Pack(path, options.split, in_order=True), name, options)
         else:
             try:
                 stored = _file_tokens(path, name, options)
@@ -83,10 +85,15 @@ def find_tokens(
 
 
 def _token_paths(
-    paths: Sequence[Path], passed_over: Counter[str]
-) -> Iterator[tuple[str, Path | VqtokError]]:
+    paths: Sequence[Location], passed_over: Counter[str]
+) -> Iterator[tuple[str, Location | VqtokError]]:
     """Each token file with its name, and each pack's folder with the prefix of its names."""
     for path, name in zip(paths, input_names(paths), strict=True):
+        if isinstance(path, Url):
+            if not (path / PACK_INDEX).exists():
+                raise UsageError(f"{path}: is not a pack. Copy other tokens to a disk first.")
+            yield "" if len(paths) == 1 else f"{name}/", path
+            continue
         if not path.is_dir():
             yield name, path
             continue
@@ -123,7 +130,7 @@ def _file_tokens(path: Path, name: str, options: GridOptions) -> StoredTokens:
 def _pack_tokens(
     pack: Pack, prefix: str, options: GridOptions
 ) -> Iterator[StoredTokens | VqtokError]:
-    for position in pack.positions(options.split):
+    for position in range(len(pack)):
         try:
             grids, info = pack.read(position)
             name = info.source.name or f"{position:06}"

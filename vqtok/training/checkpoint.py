@@ -13,7 +13,7 @@ from vqtok.images.sheet import contact_sheet
 from vqtok.images.write import Stamp, write_picture
 from vqtok.models.file import StoredModel
 from vqtok.stats.log import LOG_FILE, read_log
-from vqtok.storage.atomic import PARTIAL_FILES, remove, write_bytes, writing
+from vqtok.storage.atomic import write_bytes, writing
 from vqtok.storage.records import Record, open_safetensors, safetensors_bytes
 from vqtok.tokens.collection import MODEL_FILE, PACK_INDEX
 from vqtok.training.data import centre
@@ -56,11 +56,6 @@ class RunFolder:
                         f"{path}: already exists. Pass --resume to continue that run, --force to "
                         "start over (a finished model is kept), or choose another -o."
                     )
-
-    def tidy(self) -> None:
-        """Remove what a killed run was in the middle of writing."""
-        for path in self.path.glob(PARTIAL_FILES):
-            remove(path)
 
     def check_replaceable(self) -> None:
         """--force replaces a run, but not a pack's model, nor a picture of the user's."""

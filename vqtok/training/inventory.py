@@ -15,9 +15,11 @@ from vqtok.devices import usable_cores
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.read import digest_of
 from vqtok.sources.annotation import annotate
+from vqtok.sources.fetching import fetched
 from vqtok.sources.labels import of_split
+from vqtok.sources.reader import Visit
 from vqtok.sources.reading import is_ours, is_small
-from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Pixels, Sample, Span, load
+from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Account, Pixels, Sample, Span, load
 from vqtok.sources.scan import Scan
 from vqtok.storage.atomic import remove, writing
 from vqtok.storage.npy import ArrayPlace
@@ -48,7 +50,8 @@ class Inventory:
         self._spool = scratch / f".{uuid.uuid4().hex[:12]}.partial"
         self._resident = 0
         found: list[tuple[str, str, Sample]] = []
-        remaining = filter(self._is_wanted, filter(takes, scan.samples()))
+        visit = Visit(Account(), reads_pictures=True)
+        remaining = filter(self._is_wanted, filter(takes, fetched(scan.samples(visit))))
         try:
             with ThreadPoolExecutor(usable_cores()) as pool:
                 while chunk := list(islice(remaining, _HASHED_TOGETHER)):
@@ -64,7 +67,7 @@ class Inventory:
         except BaseException:
             self.close()
             raise
-        self.passed_over += scan.account.passed_over
+        self.passed_over += visit.account.passed_over
         # Ordered by a hash of the name: a fair shuffle that holds out the same images for any seed.
         found.sort(key=lambda entry: entry[0])
         self.samples = [sample for _, _, sample in found if sample.name not in self._validating]

@@ -19,9 +19,11 @@ from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.recorded import record_of
-from vqtok.sources.selection import Names, Selection, listed
+from vqtok.sources.selection import Names, Selection, listed, table_places
 from vqtok.stats.lpips import Lpips, load_lpips
-from vqtok.storage.lock import owning, settled
+from vqtok.storage.atomic import remove_partial_files
+from vqtok.storage.locations import identity, on_disk
+from vqtok.storage.lock import owning
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.training.acceleration import PLAIN_STEPS
 from vqtok.training.checkpoint import CheckpointInfo, RunFolder
@@ -74,8 +76,8 @@ def train(
     on_notice: Callable[[str], None] = lambda message: None,
 ) -> TrainingResult | None:
     """Train a tokenizer into the folder `output`. Ranks other than the first return None."""
-    recipe, paths, run = recipe or Recipe(), input_paths(inputs), RunFolder(settled(output))
-    if run.path.resolve() in [path.resolve() for path in paths]:
+    recipe, paths, run = recipe or Recipe(), input_paths(inputs), RunFolder(on_disk(output))
+    if identity(run.path) in map(identity, paths):
         raise UsageError(f"{output}: is also an input. Give the run a folder of its own.")
     target = resolve_device(device)
     with ExitStack() as stack:
@@ -98,11 +100,12 @@ def train(
         lpips = None
         if recipe.objective == "realism":
             lpips = load_lpips("The realism objective", on_notice).to(target)
-        team.first(run.tidy)  # and none is still checking the folder when the first one writes
+        # None is still checking the folder when the first one writes.
+        team.first(lambda: remove_partial_files(run.path))
 
         selection = Selection(
             listed(layout),
-            listed(tables),
+            table_places(tables),
             recipe.image_field,
             split_field=split_field,
             min_size=min_size,

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.models.catalog import ModelSpec, find_model, model_of
+from vqtok.sources.folders import roots_of
 from vqtok.sources.recorded import with_recorded
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Selection
+from vqtok.storage.locations import Location
 from vqtok.tokens.info import ModelName
 from vqtok.training.checkpoint import CheckpointInfo, RunFolder
 from vqtok.training.inventory import Inventory
@@ -38,7 +40,7 @@ def resumed_recipe(asked: Recipe, saved: CheckpointInfo, run: RunFolder) -> Reci
 
 
 def inventory_for(
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     selection: Selection,
     run: RunFolder,
     saved: CheckpointInfo | None,
@@ -60,7 +62,7 @@ def inventory_for(
 
 
 def _candidates(
-    paths: Sequence[Path],
+    paths: Sequence[Location],
     selection: Selection,
     run: Path,
     saved: CheckpointInfo,
@@ -77,12 +79,15 @@ def _candidates(
     yield Inventory(scan, run, report, takes=lambda s: not re.search(r"\.(npz/|arrow\[)", s.place))
     if not saved.content_signature:  # version 1's names were longer, and took in our own pictures
         yield Inventory(
-            Scan(paths, selection, run, _names_from_root(paths)), run, report, with_ours=True
+            Scan(paths, selection, run, prefixes=roots_of(paths, _names_from_root(paths)).get),
+            run,
+            report,
+            with_ours=True,
         )
 
 
-def _names_from_root(paths: Sequence[Path]) -> list[str]:
-    absolute = [Path(os.path.abspath(path)) for path in paths]
+def _names_from_root(paths: Sequence[Location]) -> list[str]:
+    absolute = [Path(os.path.abspath(str(path))) for path in paths]
     shared = os.path.commonpath([path.parent for path in absolute])
     return [path.relative_to(shared).as_posix() for path in absolute]
 

@@ -1,0 +1,1 @@
+"""The `encode` job. A pack is made in three steps: plan, run and commit."""

@@ -1,0 +1,74 @@
+"""`encode --dry-run`: what the inputs mean and what a job would do, with nothing written."""
+
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+from vqtok.errors import UsageError, VqtokError
+from vqtok.images.write import is_named_as_ours, read_stamp
+from vqtok.jobs.encode.files import open_folder
+from vqtok.jobs.encode.pack import plan_pack
+from vqtok.jobs.encode.result import EncodeResult
+from vqtok.jobs.encode.settings import Settings
+from vqtok.jobs.tally import Tally
+from vqtok.jobs.targets import EncodeTarget
+from vqtok.sources.annotation import Annotation, annotate, caption_in
+from vqtok.sources.reader import Visit
+from vqtok.sources.reading import is_small
+from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Sample, load
+from vqtok.sources.scan import Scan
+
+_EXAMPLES, _EXAMPLES_OF_A_SPLIT = 9, 3
+
+
+def preview(target: EncodeTarget, settings: Settings, result: EncodeResult) -> None:
+    tally, shown, classes = Tally(), Counter[str | None](), tuple[str, ...]()
+    if target.folder and target.layout == "pack":
+        plan, _ = plan_pack(target.folder, settings)
+        scans, classes = plan.sources.scans, plan.classes
+        result.units, result.units_to_read = len(plan.units), len(plan.todo())
+    elif isinstance(target.folder, Path):
+        scans = open_folder(target.folder, target, settings, is_owner=False)[3].scans
+    else:
+        scans = [Scan(settings.paths, settings.selection)]
+    for scan in scans:
+        visit = Visit(tally.account, reads_pictures=bool(scan.selection.min_size))
+        for sample in islice(scan.samples(visit), settings.request.limit):
+            if not (annotation := _meaning(sample, scan, tally)):
+                continue
+            texts, label, split = annotation
+            is_new = label is None or all(
+                (e["label"], e["split"]) != (label, split) for e in result.examples
+            )
+            if is_new and shown[split] < _EXAMPLES_OF_A_SPLIT and shown.total() < _EXAMPLES:
+                shown[split] += 1
+                result.examples.append(
+                    {
+                        "name": sample.name,
+                        "split": split,
+                        "label": label,
+                        "caption": caption_in(texts),
+                    }
+                )
+            tally.add_meaning(annotation)
+    if not (tally.images or tally.failed):
+        raise scans[0].nothing_found(+tally.account.passed_over)
+    result.set_inputs(scans, tally, tally.numbered_classes(classes))
+
+
+def _meaning(sample: Sample, scan: Scan, tally: Tally) -> Annotation | None:
+    selection = scan.selection
+    try:
+        if sample.problem:
+            raise VqtokError(sample.problem)
+        if sample.may_be_ours and (is_named_as_ours(sample.place) or read_stamp(sample.place)):
+            tally.account.passed_over[OUR_PICTURES] += 1
+        elif selection.min_size and is_small(sample, load(sample.content, sample.place), selection):
+            tally.account.passed_over[SMALL_PICTURES] += 1
+        else:
+            return annotate(sample, selection)
+    except UsageError:
+        raise
+    except VqtokError as error:
+        tally.add_failure(sample, str(error))
+    return None

@@ -1,0 +1,63 @@
+"""From samples to their tokens, with the figures of what was encoded."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from vqtok.jobs.encode.model import ChosenModel
+from vqtok.jobs.encode.settings import Settings
+from vqtok.sources.reading import Reading
+from vqtok.sources.sample import Sample
+from vqtok.sources.selection import Selection
+from vqtok.sources.total import Total
+from vqtok.stats.usage import CodebookUsage
+from vqtok.tokens.info import Encoded
+from vqtok.workers import Workers
+
+
+@dataclass
+class Figures:
+    usage: CodebookUsage  # of the tokens that the job has made or read
+    encoded: int = 0
+    measured: int = 0
+    psnr_sum: float = 0.0
+
+
+class Encoder:
+    def __init__(self, settings: Settings, model: ChosenModel, *, is_lone: bool = False) -> None:
+        self._settings, self._model, self._is_lone = settings, model, is_lone
+        self.figures = Figures(CodebookUsage(model.info.config.codebook_size))
+        self._done = 0
+
+    def run(
+        self,
+        samples: Callable[[Workers], Iterable[Sample]],
+        selection: Selection,
+        total: Total,
+        held: Callable[[str], tuple[str, ...]],
+    ) -> Iterator[tuple[Sample, Reading, Encoded | None]]:
+        """A sample that failed, was passed over or is `held` already has no new tokens."""
+        # Not at the top, since a job with nothing to do needs no torch.
+        from vqtok.jobs.encode.network import BatchEncoder, QualitySample
+        from vqtok.jobs.pipeline import Pipeline
+
+        settings, tokenizer, figures = self._settings, self._model.tokenizer, self.figures
+        network = BatchEncoder(
+            tokenizer, QualitySample(tokenizer, settings.metrics, is_lone=self._is_lone)
+        )
+        describe = tokenizer.describer(settings.options)
+        pipeline = Pipeline(settings.options, selection, settings.workers, total.is_large)
+        for sample, reading, made in pipeline.run(samples, network, tokenizer.limits(), held):
+            encoded = None
+            if reading.picture and made:
+                encoded = Encoded(
+                    made.grids, describe(reading.picture, sample.name, reading.digest)
+                )
+                figures.measured += made.psnr is not None
+                figures.psnr_sum += made.psnr or 0.0
+            yield sample, reading, encoded
+            self._done += 1
+            settings.on_progress(self._done, total.expected(self._done))
+
+    def count(self, stored: Encoded, *, is_new: bool) -> None:
+        self.figures.usage.add(stored.grids)
+        self.figures.encoded += is_new
