@@ -100,6 +100,13 @@ def test_a_finish_does_what_the_parts_left_or_saw_differently(pack):
     assert contents("k") == contents("one")
 
 
+def test_a_finish_of_other_inputs_leaves_the_parts_their_work(pack):
+    write_files("d", {f"{n}.tar": tar_bytes(numbered(2, 2 * n)) for n in range(4)})
+    pack(part=(1, 2))
+    assert pack("d/{0..1}.tar").encoded == 4
+    assert (pack().encoded, len(samples_of("k"))) == (0, 8)
+
+
 def test_a_rank_unpacks_only_its_share_of_a_zip(monkeypatch):
     from vqtok.sources.scan import Scan
     from vqtok.sources.selection import Selection
@@ -130,7 +137,7 @@ vqtok.encode_files("d", "k", model="f16-v1", pack=True, shard_size=3, distribute
 def test_wrong_parts_and_settings_are_refused(cli):
     write_files("d", numbered(4))
     line = ("encode", "d", "-o", "k", "--pack")
-    for options in (("--part", "8/8"), ("--part", "3"), ("--append", "--prune")):
+    for options in (("--part", "8/8"), ("--part", "3"), ("--limit", 1, "--prune")):
         assert options[0] in cli.refuses(*line, *options, status=2)
     assert "--part" in cli.refuses("encode", "d", "-o", "t", "--part", "0/2", status=2)
     assert "without --part" in cli.ok(*line, "--part", "0/1")
@@ -192,6 +199,8 @@ def test_one_new_picture_changes_one_shard_and_old_ones_stay_until_pruned(pack):
     assert (result.encoded, result.prunable_bytes) == (1, replaced.stat().st_size)
     assert [sample["name"] for sample in dataset] == list(numbered(60))
     os.remove("d/007.png")
+    result = pack(prune=True, append=True)
+    assert (result.orphaned, len(samples_of("k"))) == (1, 61) and not replaced.exists()
     result = pack(prune=True)
     assert (result.encoded, result.dropped, len(samples_of("k"))) == (0, 1, 60)
     assert set(Path("k").glob("shard-*")) == set(shards_of("k")) and result.freed_bytes

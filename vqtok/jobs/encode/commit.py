@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from vqtok.errors import VqtokError
-from vqtok.jobs.encode.manifest import MANIFEST_FILE, Manifest, PackIndex
+from vqtok.jobs.encode.manifest import MANIFEST_FILE, Manifest, NameRanges, PackIndex
 from vqtok.jobs.encode.plan import Plan
 from vqtok.jobs.encode.writer import PackWriter
 from vqtok.jobs.tally import Tally
 from vqtok.sources.labels import number_classes
 from vqtok.storage import locations
 from vqtok.storage.atomic import remove_partial_files
-from vqtok.storage.remote import Url
+from vqtok.storage.remote import Stat, Url
 from vqtok.tokens.collection import MODEL_FILE, PACK_INDEX
 from vqtok.tokens.shard import SHARD_FILE, split_code
 
@@ -121,24 +121,28 @@ def _replace_index(
                 f"{folder}: another job has changed it meanwhile. Run the command again; what "
                 "has been encoded is kept."
             )
+    if writer.model.is_bundled and pack.index and pack.index.model != index.model:
+        locations.remove([folder / MODEL_FILE])
+    return _tidy(plan, files, listed)
+
+
+def _tidy(plan: Plan, files: dict[str, Stat], listed: set[str]) -> tuple[int, int]:
+    folder, prunes, keys = plan.pack.path, plan.request.prune, {unit.key for unit in plan.units}
+    # Parts of other inputs keep their work, for a job that is given those.
+    names = NameRanges(unit.names for unit in plan.units)
+    others = [] if prunes else [m for m in plan.pending if not names.overlap(m.names)]
+    stale = {manifest.file for manifest in plan.pending} - {manifest.file for manifest in others}
+    found = filter(None, map(MANIFEST_FILE.fullmatch, files))
+    merged = [match[0] for match in found if prunes or match[1] in keys or match[0] in stale]
+    needed = listed | {shard.file for manifest in others for shard in manifest.shards}
+    unlisted = [file for file in files if SHARD_FILE.fullmatch(file) and file not in needed]
     # A reader may still have the old index open, unless there was none.
-    prunes, keys = plan.request.prune or not pack.committed, {unit.key for unit in plan.units}
-    unlisted = [file for file in files if SHARD_FILE.fullmatch(file) and file not in listed]
-    merged = [
-        m[0] for m in filter(None, map(MANIFEST_FILE.fullmatch, files)) if prunes or m[1] in keys
-    ]
-    needless = (
-        [MODEL_FILE]
-        if writer.model.is_bundled and pack.index and pack.index.model != index.model
-        else []
-    )
-    locations.remove(
-        [folder / file for file in (*merged, *(unlisted if prunes else ()), *needless)]
-    )
+    frees = prunes or not plan.pack.committed
+    locations.remove([folder / file for file in (*merged, *(unlisted if frees else ()))])
     if not isinstance(folder, Url):
         remove_partial_files(folder)
     size = sum(files[file].size for file in unlisted)
-    return (size, 0) if prunes else (0, size)
+    return (size, 0) if frees else (0, size)
 
 
 def _samples(manifests: Iterable[Manifest]) -> int:

@@ -92,7 +92,7 @@ def fill_folder(
     team.gather(None)  # every rank has judged the folder as it was
     tallies, claims = zip(*team.each(fill), strict=True)
     whole, orphans = _merged(tallies, sources.scans[0]), np.flatnonzero(~np.any(claims, 0))
-    prunes = request.prune and not any(whole.failed.values())
+    prunes = request.prune and not request.append and not any(whole.failed.values())
 
     def finish() -> None:
         store.remove(orphans if prunes else orphans[:0])

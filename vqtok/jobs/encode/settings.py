@@ -31,8 +31,6 @@ class Request:
                 f"--part {self.part[0]}/{self.part[1]}: no such part. They count from 0, so the "
                 "last of 8 is 7/8."
             )
-        if self.append and self.prune:
-            raise UsageError("--append keeps what --prune would drop. Pass one of them.")
         if self.limit is not None and (self.limit < 1 or self.part or self.prune):
             raise UsageError("--limit must be at least 1, and cannot go with --part or --prune.")
 
