@@ -157,14 +157,13 @@ def packs(images, folder):
         epochs = torch.utils.data.ConcatDataset([dataset] * 10)
         return sum(1 for _ in DataLoader(epochs, 64, shuffle=True, num_workers=workers))
 
-    def rerun(output, **options):
-        return vqtok.encode_files(source, output, model=tokenizer, size=256, **options)
+    def rerun(output):
+        return vqtok.encode_files(source, output, model=tokenizer, size=256)
 
     doors = {
         "`TokenDataset`, shuffled, in the main process": (10 * count, lambda: load(0)),
         "… with two workers": (10 * count, lambda: load(2)),
-        "A rerun of a pack with nothing to do": (count, lambda: rerun(pack, pack=True)),
-        "… of a token folder": (count, lambda: rerun(folder / "files")),
+        "A rerun of a token folder with nothing to do": (count, lambda: rerun(folder / "files")),
         "`stats` of a pack": (count, lambda: vqtok.measure(pack)),
         "`export` to parquet": (
             count,

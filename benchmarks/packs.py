@@ -86,7 +86,7 @@ def rerun(images, folder):
     return (
         f"The first job: {first:.1f} s. A rerun: {again:.2f} s, reading "
         f"{read / size_of(source):.2%} of the tars' bytes.\nA sample costs "
-        f"{(size_of(pack) - payload) / len(dataset):.0f} bytes beside its tokens, name and caption.\n"
+        f"{(size_of(pack) - payload) / len(dataset):.0f} bytes beside its tokens and texts.\n"
     )
 
 
@@ -139,7 +139,7 @@ def serve_s3(port):
 
 
 def s3(images, folder):
-    """4,000 JPEGs of 500×375 in 8 tars, to a pack at 256 with f8-v2. The server shares the cores."""
+    """4,000 JPEGs of 500×375 in 8 tars, to a pack at 256 with f8-v2. The server runs here too."""
     import s3fs
 
     context = get_context("spawn")
