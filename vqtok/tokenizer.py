@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,8 +19,10 @@ from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_pi
 from vqtok.limits import MAX_PIXELS, check_pixels
 from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
+from vqtok.models.backend import Backend, summary_of
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
-from vqtok.models.file import ModelInfo, StoredModel, read_model
+from vqtok.models.file import ModelInfo, Precision, StoredModel, read_model, weights_of
+from vqtok.models.native import Native
 from vqtok.storage.atomic import check_output, write_bytes
 from vqtok.tokens.file import (
     Tokens,
@@ -48,8 +51,7 @@ class Tokenizer(nn.Module):
     Inside another module it follows that one's device, but stays frozen and in fp32.
     """
 
-    _known: dict[str, Tensor]  # the weights that `_info` describes
-    _half: bool | None  # whether to decode in fp16, once that has been tried
+    _known: dict[str, Tensor]  # summaries of the weights that `_info` describes
 
     def __init__(
         self, model: StoredModel, device: str | torch.device = "auto", path: Path | None = None
@@ -60,13 +62,10 @@ class Tokenizer(nn.Module):
         self.stride, self.codebook_size = config.stride, config.codebook_size
         self.tile_size = tiled.TILE_SIZE
         self.pass_pixels: int | None = None
-        # The config is not trusted with an allocation until the weights bear it out.
-        if config.least_parameters() > sum(values.size for values in model.weights.values()):
-            raise ValueError("its weights do not fit its config")
+        self.precision: Precision = "auto"
         with torch.inference_mode(False):
-            self.network = Autoencoder(config)
-            self.network.load_weights(model.weights)
-            self.network.to(resolve_device(device)).requires_grad_(False)
+            self.backend: Backend = Native(model.info.name, config, model.weights)
+            self.network = self.backend.network.to(resolve_device(device))
         self._remember(model.info)
         self.eval()
         tiled.keep_freed_memory()
@@ -77,7 +76,7 @@ class Tokenizer(nn.Module):
     @property
     def info(self) -> ModelInfo:
         """Config, hashes and validation figures, true to the weights as they are now."""
-        return self._true_info(("",))
+        return self._true_info(with_decoder=True)
 
     @property
     def name(self) -> str:
@@ -89,13 +88,13 @@ class Tokenizer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.network.encoder.project.weight.device
+        tensors = chain(self.network.parameters(), self.network.buffers())
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
     @property
     def codebook(self) -> Tensor:
         """(K, d): the vector that the decoder gets for each token."""
-        indices = torch.arange(self.codebook_size, device=self.device)
-        return self.network.quantizer.codes_of(indices).detach()
+        return self.backend.codebook().detach()
 
     @property
     def realism(self) -> float:
@@ -169,7 +168,7 @@ class Tokenizer(nn.Module):
             )
         if pixels.dtype != torch.uint8:
             pixels = _round_to_levels(pixels, value_range)
-        return tiled.encode(self._fp32_network(), pixels.permute(0, 2, 3, 1), self.limits())
+        return self.backend.encode(pixels.permute(0, 2, 3, 1), self.limits(), self.precision)
 
     def decode_batch(
         self, grids: Tensor, shape: tuple[int, int] | None = None, *, realism: float | None = None
@@ -200,7 +199,7 @@ class Tokenizer(nn.Module):
     # What jobs use.
 
     def to_bytes(self) -> bytes:
-        return StoredModel(self.info, self.network.weights()).to_bytes()
+        return StoredModel(self.info, weights_of(self.backend.tensors())).to_bytes()
 
     def encode_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(N, H, W, 3) uint8 -> (N, h, w) in the stored dtype."""
@@ -246,16 +245,27 @@ class Tokenizer(nn.Module):
         if (origin.stride, origin.codebook_size) != (self.stride, self.codebook_size):
             raise damaged(place, "its stride or codebook size is not its model's")
 
+    def native_network(self, purpose: str) -> Autoencoder:
+        """For work that only vqtok's own architecture allows."""
+        if not isinstance(self.network, Autoencoder):
+            raise UsageError(
+                f"{self.name}: {purpose} works only with vqtok's own architecture. Use a bundled "
+                "model, or one that vqtok has trained."
+            )
+        return self.network
+
     def realism_for(self, asked: float | None) -> float:
         return self._info.realism_for(asked)
 
     def limits(self) -> tiled.Pass:
-        return tiled.Pass.on(self.device, self.tile_size, self.pass_pixels)
+        limits = self.backend.limits(tiled.Pass.on(self.device, self.tile_size))
+        return limits._replace(pixels=self.pass_pixels or limits.pixels)
 
     # A parent module passes these on to its children.
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        self.training = False
+        return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         """A parent's weight initialisation must not reach the trained network."""
@@ -265,42 +275,31 @@ class Tokenizer(nn.Module):
         device = fn(torch.empty(0, dtype=torch.float32, device=self.device)).device
         self.network.to(device)
         self._known = {name: values.to(device) for name, values in self._known.items()}
-        self._half = None
         return self
 
     def _decode(self, grids: Tensor, size: tuple[int, int], realism: float | None) -> Tensor:
-        network, realism = self._fp32_network(), self.realism_for(realism)
-        if self._half is None:
-            self._half = tiled.decodes_well_in_half(network, self.device)
-        return tiled.decode(network, grids, size, realism, self.limits(), half=self._half)
-
-    def _fp32_network(self) -> Autoencoder:
-        if (dtype := self.network.encoder.project.weight.dtype) != torch.float32:
-            raise VqtokError(
-                f"{self._info.name}: its network was cast to {dtype}, which changes tokens. Load "
-                "it again, and put the Tokenizer in your module rather than its `network`."
-            )
-        return self.network
+        realism = self.realism_for(realism)
+        return self.backend.decode(grids, size, realism, self.limits(), self.precision)
 
     def _token_model(self) -> ModelName:
-        return name_of(self._true_info(("encoder.", "quantizer.")))
+        return name_of(self._true_info(with_decoder=False))
 
-    def _true_info(self, prefixes: tuple[str, ...]) -> ModelInfo:
+    def _true_info(self, *, with_decoder: bool) -> ModelInfo:
         """Weights are compared rather than watched, since edits through `.data` leave no mark."""
-        tensors = self._fp32_network().stored_tensors().items()
-        if all(self._known[n].to(t.device).equal(t) for n, t in tensors if n.startswith(prefixes)):
-            return self._info
-        old, name = self._info, self._info.name.removesuffix("-edited") + "-edited"
-        self._remember(
-            StoredModel.of(name, old.config, self.network.weights(), realism=old.realism).info
+        tensors = self.backend.tensors()
+        is_same = tensors.keys() == self._known.keys() and all(
+            self._known[name].to(values.device).equal(summary_of(values))
+            for name, values in tensors.items()
+            if with_decoder or not name.startswith("decoder.")
         )
-        self.path = None
+        if not is_same:
+            self._remember(self.backend.describe(self._info))
+            self.path = None
         return self._info
 
     def _remember(self, info: ModelInfo) -> None:
         self._info = info
-        self._known = {n: t.detach().clone() for n, t in self.network.stored_tensors().items()}
-        self._half = None
+        self._known = {name: summary_of(values) for name, values in self.backend.tensors().items()}
 
 
 def _round_to_levels(pixels: Tensor, value_range: tuple[float, float] | None) -> Tensor:

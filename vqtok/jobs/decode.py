@@ -20,6 +20,7 @@ from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
+from vqtok.models.tiled import Pass
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.total import Progress
 from vqtok.storage.atomic import remove_partial_files
@@ -178,6 +179,5 @@ def _decoded(
         grids = concatenated([task.grid[None] for task, _ in batch])
         return lambda: list(decoder.tokenizer.decode_grids(grids, *size, decoder.realism))
 
-    limits = [decoder.tokenizer.limits() for decoder in plan.decoders.values()]
-    smallest = min(limits, key=lambda limit: limit.pixels)
+    smallest = Pass.least([decoder.tokenizer.limits() for decoder in plan.decoders.values()])
     return cast(Any, in_batches(tasks, shape_of, start, smallest))

@@ -68,7 +68,7 @@ def _export_model(
     files = [folder / "encoder.onnx", folder / "decoder.onnx"]
     with owning(folder):
         replaced = sum(check_new(file, force=force) for file in files)
-        exported = onnx_files(tokenizer.network, tokenizer.info, realism)
+        exported = onnx_files(tokenizer.native_network("export to ONNX"), tokenizer.info, realism)
         for file, data in zip(files, exported, strict=True):
             write(file, data)
     return ExportResult(files, tokenizer.name, replaced, realism=realism)

@@ -117,7 +117,7 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
 
     def score_mine() -> tuple[list[tuple[int, int]], list[Statistics], int, Tally]:
         numbers, multi_frame = [], 0
-        limits = Pass.on(device)
+        limits = Pass.least([Pass.on(device), *(tokenizer.limits() for tokenizer in tokenizers)])
         if lpips:  # VGG's features would take a gigabyte in each lane
             limits = limits._replace(lanes=1)
         with Saver(scoring.workers) as saver:

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from vqtok.models.config import ModelConfig
+from vqtok.models.file import weights_of
 from vqtok.nn.blocks import initialise
 from vqtok.nn.codebook import CodebookUpdate
 from vqtok.nn.networks import Decoder, Encoder, Stage
@@ -49,10 +50,7 @@ class Autoencoder(nn.Module):
         return tensors
 
     def weights(self) -> dict[str, np.ndarray]:
-        return {
-            name: parameter.detach().cpu().contiguous().numpy().copy()
-            for name, parameter in self.stored_tensors().items()
-        }
+        return weights_of(self.stored_tensors())
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, np.ndarray]) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -27,6 +27,7 @@ _FINGERPRINT_SETTINGS = {
 }
 
 Weights = dict[str, np.ndarray]
+Precision = Literal["auto", "fp32", "bf16"]
 
 
 class ModelInfo(Record):
@@ -76,6 +77,15 @@ class StoredModel:
     def to_bytes(self) -> bytes:
         tensors = {name: _smallest_exact(values) for name, values in self.weights.items()}
         return safetensors_bytes(tensors, self.info)
+
+
+def edited_name(info: ModelInfo) -> str:
+    return info.name.removesuffix("-edited") + "-edited"
+
+
+def weights_of(tensors: dict[str, Any]) -> Weights:
+    """Copies of torch's tensors."""
+    return {name: values.detach().cpu().numpy().copy(order="C") for name, values in tensors.items()}
 
 
 def fingerprint(config: ModelConfig, weights: Weights) -> str:

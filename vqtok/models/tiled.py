@@ -40,6 +40,12 @@ class Pass(NamedTuple):
         usual = _CPU_PASS_PIXELS if device.type == "cpu" else _GPU_PASS_PIXELS
         return cls(device, tile_size, pixels or usual, lanes_on(device))
 
+    @staticmethod
+    def least(several: list["Pass"]) -> "Pass":
+        """What suits all of several models."""
+        pixels, lanes = min(one.pixels for one in several), min(one.lanes for one in several)
+        return several[0]._replace(pixels=pixels, lanes=lanes)
+
     def batches(self, count: int, height: int, width: int) -> list[slice]:
         tile = (min(max(side, 1), self.tile_size) for side in (height, width))
         size = max(1, self.pixels // math.prod(tile))

@@ -86,16 +86,17 @@ def train(
         stack.enter_context(torch.enable_grad())
         team = stack.enter_context(joined(distributed, target))
         stack.enter_context(owning(run.path, team))
-        base = saved = None
+        base = saved = network = None
         if resume:
             saved, state = run.read_checkpoint()
             check_base(start_from, saved, run)
             recipe = resumed_recipe(recipe, saved, run)
         else:
             base = None if start_from is None else load(start_from, target)
+            network = base.native_network("train --from") if base else None
             if base and base.info.config.has_dial and recipe.realism is None:
                 recipe = recipe.override(realism=base.realism)
-            recipe = recipe.resolved(base.info.config if base else None)
+            recipe = recipe.resolved(network.config if network else None)
             run.check_replaceable() if force else run.check_unused()
         lpips = None
         if recipe.objective == "realism":
@@ -114,7 +115,7 @@ def train(
         inventory = inventory_for(paths, selection, run, saved, on_warning if team.leads else None)
         stack.callback(inventory.close)
         data = stack.enter_context(closing(TrainingData(inventory, recipe, target, team)))
-        learner = Learner(recipe, target, base.network if base else None, lpips, team, on_warning)
+        learner = Learner(recipe, target, network, lpips, team, on_warning)
         if saved:
             try:
                 learner.restore(state)

@@ -77,11 +77,7 @@ class QualitySample:
 
     def __init__(self, tokenizer: Tokenizer, metrics: bool | None, *, is_lone: bool) -> None:
         self._metrics, self._count = metrics, 0
-        encoder, decoder = (
-            sum(parameter.numel() for parameter in part.parameters())
-            for part in (tokenizer.network.encoder, tokenizer.network.decoder.layers)
-        )
-        self._price = _THRIFT * max(1.0, decoder / encoder)
+        self._price = _THRIFT * max(1.0, tokenizer.backend.decoding_cost)
         self._free = _LONE_PIXELS if is_lone else _FIRST_PIXELS
         self._credit = 0.0
 

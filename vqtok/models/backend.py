@@ -1,0 +1,64 @@
+"""What the Tokenizer needs from any kind of model. Nothing above it looks at a model's layers."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from vqtok.models.file import ModelInfo, Precision
+from vqtok.models.tiled import Pass
+
+_COPIED_VALUES = 1 << 14
+_SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Backend(Protocol):
+    """Its stride, codebook size and fingerprint are in its ModelInfo."""
+
+    halo: int | None  # in tokens. None if it cannot be tiled exactly, and so runs pictures whole
+    decoding_cost: float  # roughly, as a multiple of encoding's
+
+    @property
+    def network(self) -> nn.Module: ...
+
+    def encode(self, pixels: Tensor, limits: Pass, precision: Precision) -> Tensor:
+        """(N, H, W, 3) uint8 -> (N, h, w) int64, on the device of `pixels`."""
+
+    def decode(
+        self,
+        grids: Tensor,
+        size: tuple[int, int],
+        realism: float,
+        limits: Pass,
+        precision: Precision,
+    ) -> Tensor:
+        """(N, h, w) int64 -> (N, height, width, 3) uint8, on the device of `grids`."""
+
+    def limits(self, usual: Pass) -> Pass:
+        """How much it takes at once, given what suits the bundled models."""
+
+    def codebook(self) -> Tensor: ...
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights that its model file would hold. The decoder's start with `decoder.`."""
+
+    def describe(self, earlier: ModelInfo) -> ModelInfo:
+        """After its weights have changed."""
+
+
+def summary_of(tensor: Tensor) -> Tensor:
+    """Little to keep and quick to make, yet it changes when any value does or rows swap places."""
+    values = tensor.detach()
+    if values.numel() <= _COPIED_VALUES:
+        return values.clone()
+    in_memory = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+    bits = in_memory.reshape(len(in_memory), -1).view(
+        _SAME_SIZE.get(values.element_size(), torch.uint8)
+    )
+    return torch.cat([bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)])
+
+
+def whole_batches(count: int, pixels: int, limits: Pass) -> Iterator[slice]:
+    size = max(1, limits.pixels // max(1, pixels))
+    return (slice(start, start + size) for start in range(0, count, size))
