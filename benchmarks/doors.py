@@ -86,7 +86,7 @@ def feeding(images, folder):
     files, rows, alone = jpegs(images), [], []
     stand_ins = [Subsampler(smallest_model("subsampler"))]
     if not torch.cuda.is_available():
-        stand_ins.append(vqtok.Tokenizer(smallest_model("convolution")))
+        stand_ins.append(vqtok.Tokenizer.of(smallest_model("convolution")))
     paths = sorted(write_source(folder / "few", files, len(files)).iterdir()) * 2
 
     def add_row(kind, source, count, tokenizer):

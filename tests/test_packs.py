@@ -118,7 +118,8 @@ def test_killed_and_rerun_equals_unbroken(cli):
     np.save("images.npy", np.stack([photo(96, 96, seed) for seed in range(150)]))
     line = ("encode", "images.npy", "--pack", "--shard-size", 3, "--no-metrics", "-o")
     with subprocess.Popen(command(*line, "killed")) as job:
-        while job.poll() is None and len(list(Path("killed").glob("shard-*"))) < 2:
+        # The last shard may not be in a manifest yet.
+        while job.poll() is None and len(list(Path("killed").glob("shard-*"))) < 3:
             time.sleep(0.002)
         job.kill()
     assert job.returncode == -signal.SIGKILL

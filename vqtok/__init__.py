@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vqtok.jobs.decode import decode_files as decode_files
     from vqtok.jobs.encode.job import encode_files as encode_files
     from vqtok.jobs.export import export as export
+    from vqtok.jobs.importing import import_model as import_model
     from vqtok.jobs.info import info as info
     from vqtok.jobs.stats import measure as measure
     from vqtok.models.catalog import bundled_models as bundled_models
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from vqtok.stats.table import write_csv as write_csv
     from vqtok.tokenizer import Tokenizer as Tokenizer
     from vqtok.tokenizer import load as load
+    from vqtok.tokenizer import wrap as wrap
     from vqtok.tokens.dataset import BucketSampler as BucketSampler
     from vqtok.tokens.dataset import TokenDataset as TokenDataset
     from vqtok.tokens.file import Tokens as Tokens
@@ -41,12 +43,14 @@ _MODULES = {
     "decode_files": "jobs.decode",
     "encode_files": "jobs.encode.job",
     "export": "jobs.export",
+    "import_model": "jobs.importing",
     "info": "jobs.info",
     "load": "tokenizer",
     "load_tokens": "tokens.file",
     "measure": "jobs.stats",
     "read_image": "images.read",
     "train": "training.loop",
+    "wrap": "tokenizer",
     "write_csv": "stats.table",
     "write_report": "stats.report",
 }

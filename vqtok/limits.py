@@ -3,6 +3,7 @@
 from vqtok.errors import TryAgain
 
 MAX_PIXELS = 256_000_000
+MAX_WHOLE_PIXELS = 2048 * 2048  # for a model that cannot be tiled
 MAX_CODEBOOK_SIZE = 1 << 20
 MAX_PARAMETERS = 256_000_000
 MAX_TEXT_BYTES = 1 << 20
@@ -20,4 +21,12 @@ def check_pixels(name: object, width: int, height: int, max_pixels: int) -> None
         raise TooManyPixels(
             f"{name}: {width}x{height} is {width * height:,} pixels, over the limit of "
             f"{max_pixels:,}. Raise it with --max-pixels if you have the memory."
+        )
+
+
+def check_whole(name: object, width: int, height: int) -> None:
+    if width * height > MAX_WHOLE_PIXELS:
+        raise TryAgain(
+            f"{name}: {width}x{height} is over the limit of {MAX_WHOLE_PIXELS:,} pixels for this "
+            "model, which runs pictures whole. Encode with a smaller --size, such as 512."
         )

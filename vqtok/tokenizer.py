@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
+from copy import copy
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -10,19 +11,24 @@ from typing import Any, Self
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from vqtok.devices import resolve_device
-from vqtok.errors import UsageError, VqtokError, damaged
+from vqtok.errors import UsageError, VqtokError, damaged, first_problem
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
-from vqtok.limits import MAX_PIXELS, check_pixels
+from vqtok.limits import MAX_PIXELS, check_pixels, check_whole
 from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.backend import Backend, summary_of
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
-from vqtok.models.file import ModelInfo, Precision, StoredModel, read_model, weights_of
+from vqtok.models.config import ModelConfig, VqganConfig, WrappedConfig
+from vqtok.models.factory import Factory
+from vqtok.models.file import ModelInfo, Precision, StoredModel, options_for, read_model, weights_of
 from vqtok.models.native import Native
+from vqtok.models.vqgan import VqganBackend
+from vqtok.models.wrapped import Wrapped
 from vqtok.storage.atomic import check_output, write_bytes
 from vqtok.tokens.file import (
     Tokens,
@@ -35,40 +41,88 @@ from vqtok.tokens.file import (
 from vqtok.tokens.info import ModelName, Preprocessing, Source, TokenInfo
 
 
-def load(model: ModelSpec = DEFAULT_MODEL, device: str | torch.device = "auto") -> "Tokenizer":
-    """Load a bundled model, a model file, a run folder, or the model of stored tokens."""
-    path = find_model(model)
-    stored = read_model(path)
+def load(
+    model: ModelSpec = DEFAULT_MODEL,
+    device: str | torch.device = "auto",
+    *,
+    precision: Precision = "auto",
+) -> "Tokenizer":
+    """Load whatever -m can name. A Tokenizer that is passed in stays on its own device."""
+    found = find_model(model)
+    if isinstance(found, Path):
+        stored = read_model(found)
+        try:
+            tokenizer = Tokenizer.of(stored, device, found)
+        except ValueError as error:
+            raise damaged(found, str(error)) from error
+    elif isinstance(found, Factory):
+        tokenizer = found.tokenizer.to(resolve_device(device))
+    elif isinstance(found, Tokenizer):
+        tokenizer = found
+    else:
+        raise UsageError(f"A {type(found).__name__} is not a model. Pass vqtok.wrap(module, …).")
+    if precision not in ("auto", tokenizer.precision):
+        tokenizer.info.check_precision(precision)
+        tokenizer = copy(tokenizer)  # which shares the weights
+        tokenizer.precision = precision
+    return tokenizer
+
+
+def wrap(
+    module: nn.Module,
+    *,
+    stride: int,
+    codebook_size: int,
+    name: str | None = None,
+    filter: Filter | None = None,
+) -> "Tokenizer":
+    """A Tokenizer from any module with these two methods, on the device that it is on.
+
+    `encode` takes (N, 3, H, W) floats in −1..1, and gives (N, H / stride, W / stride) indices.
+    `decode` does the reverse.
+    """
+    name = name or type(module).__name__
     try:
-        return Tokenizer(stored, device, path)
-    except ValueError as error:
-        raise damaged(path, str(error)) from error
+        backend = Wrapped(module, name, WrappedConfig(stride=stride, codebook_size=codebook_size))
+        return Tokenizer(backend, backend.info(filter))
+    except ValidationError as error:
+        raise UsageError(f"{name}: {first_problem(error)}. Correct the call to wrap.") from None
 
 
 class Tokenizer(nn.Module):
-    """Turns pictures into token grids and back. Make one with `vqtok.load`.
+    """Turns pictures into token grids and back. Make one with `vqtok.load` or `vqtok.wrap`.
 
     Inside another module it follows that one's device, but stays frozen and in fp32.
     """
 
     _known: dict[str, Tensor]  # summaries of the weights that `_info` describes
 
-    def __init__(
-        self, model: StoredModel, device: str | torch.device = "auto", path: Path | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, info: ModelInfo, path: Path | None = None) -> None:
         super().__init__()
-        config = model.info.config
-        self.path = path
-        self.stride, self.codebook_size = config.stride, config.codebook_size
+        self.backend, self.network, self.path = backend, backend.network, path
+        self.stride, self.codebook_size = info.config.stride, info.config.codebook_size
         self.tile_size = tiled.TILE_SIZE
         self.pass_pixels: int | None = None
         self.precision: Precision = "auto"
-        with torch.inference_mode(False):
-            self.backend: Backend = Native(model.info.name, config, model.weights)
-            self.network = self.backend.network.to(resolve_device(device))
-        self._remember(model.info)
+        self._remember(info)
         self.eval()
         tiled.keep_freed_memory()
+
+    @classmethod
+    def of(
+        cls, model: StoredModel, device: str | torch.device = "auto", path: Path | None = None
+    ) -> Self:
+        """It may take over the memory of the model's weights."""
+        name, config = model.info.name, model.info.config
+        backend: Backend
+        with torch.inference_mode(False):
+            if isinstance(config, ModelConfig):
+                backend = Native(name, config, model.weights)
+            else:
+                assert isinstance(config, VqganConfig)
+                backend = VqganBackend(name, config, model.weights)
+            backend.network.to(resolve_device(device))
+        return cls(backend, model.info, path)
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self._info.name}: stride {self.stride}, {self.codebook_size} codes>"
@@ -106,13 +160,14 @@ class Tokenizer(nn.Module):
         image: ImageLike,
         *,
         size: Size | None = None,
-        filter: Filter = "lanczos",
+        filter: Filter | None = None,
         background: str = "white",
         frame: int = 1,
         max_pixels: int = MAX_PIXELS,
     ) -> Tokens:
         """A path, bytes, file, PIL image or uint8 array -> a grid of ceil(side / stride)."""
-        options = ReadOptions(size, filter, background, frame, max_pixels)
+        options = ReadOptions(size, filter or "lanczos", background, frame, max_pixels)
+        options = options_for([self._info], options, filter)
         content, place = content_of(image)
         picture = read_picture(content, options, place)
         if isinstance(content, bytes):
@@ -166,6 +221,7 @@ class Tokenizer(nn.Module):
                 f"encode_batch takes an (N, 3, H, W) tensor, not a {type(pixels).__name__} of "
                 f"shape {tuple(np.shape(pixels))}. For NHWC, pass pixels.permute(0, 3, 1, 2)."
             )
+        self.check_size("the batch", pixels.shape[3], pixels.shape[2])
         if pixels.dtype != torch.uint8:
             pixels = _round_to_levels(pixels, value_range)
         return self.backend.encode(pixels.permute(0, 2, 3, 1), self.limits(), self.precision)
@@ -199,6 +255,8 @@ class Tokenizer(nn.Module):
     # What jobs use.
 
     def to_bytes(self) -> bytes:
+        if isinstance(self._info.config, WrappedConfig):
+            raise UsageError(f"{self.name}: is wrapped, so it has no model file. Save the module.")
         return StoredModel(self.info, weights_of(self.backend.tensors())).to_bytes()
 
     def encode_pixels(self, pixels: np.ndarray) -> np.ndarray:
@@ -226,7 +284,7 @@ class Tokenizer(nn.Module):
             "stride": self.stride,
             "codebook_size": self.codebook_size,
             "model": self._token_model(),
-            "preprocessing": Preprocessing.of(options),
+            "preprocessing": Preprocessing.of(options, self.precision),
         }
 
         def describe(picture: Picture, name: str | None, digest: str, **fields: Any) -> TokenInfo:
@@ -244,6 +302,10 @@ class Tokenizer(nn.Module):
             raise wrong_model(place, origin.model, model)
         if (origin.stride, origin.codebook_size) != (self.stride, self.codebook_size):
             raise damaged(place, "its stride or codebook size is not its model's")
+
+    def check_size(self, place: object, width: int, height: int) -> None:
+        if self.backend.halo is None:
+            check_whole(place, width, height)
 
     def native_network(self, purpose: str) -> Autoencoder:
         """For work that only vqtok's own architecture allows."""
@@ -278,6 +340,7 @@ class Tokenizer(nn.Module):
         return self
 
     def _decode(self, grids: Tensor, size: tuple[int, int], realism: float | None) -> Tensor:
+        self.check_size("the grid", *size)
         realism = self.realism_for(realism)
         return self.backend.decode(grids, size, realism, self.limits(), self.precision)
 

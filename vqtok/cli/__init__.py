@@ -2,6 +2,7 @@
 
 import errno
 import io
+import logging
 import os
 import re
 import sys
@@ -11,8 +12,8 @@ from typing import Annotated
 
 import typer
 
-from vqtok.cli import decode, encode, export, info, models, stats, train
-from vqtok.cli.output import complain
+from vqtok.cli import decode, encode, export, importing, info, models, stats, train
+from vqtok.cli.output import Notices, complain
 from vqtok.distributed import is_first_process
 from vqtok.errors import UsageError, VqtokError
 
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 for module in (encode, decode, stats, train, export, info, models):
     app.command(epilog=module.EXAMPLES)(getattr(module, module.__name__.rpartition(".")[2]))
+app.command("import", epilog=importing.EXAMPLES)(importing.import_model)
 
 
 def _print_version(wanted: bool) -> None:
@@ -56,6 +58,7 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # Pillow warns about damage that either does no harm or ends in an error of ours.
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    logging.getLogger("vqtok").handlers = [Notices()]
     try:
         app(arguments, prog_name="vqtok")
     except VqtokError as error:

@@ -34,6 +34,7 @@ def decode(
     sheet: Annotated[bool, typer.Option("--sheet", help="Draw all on one contact sheet.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
     max_pixels: options.MaxPixels = MAX_PIXELS,
+    precision: options.Precision = "auto",
     device: options.Device = "auto",
     workers: options.Workers = None,
     force: options.Force = False,
@@ -67,6 +68,7 @@ def decode(
             distributed=is_launched(),
             max_pixels=max_pixels,
             force=force,
+            precision=precision,
             device=device,
             on_progress=on_progress,
         )

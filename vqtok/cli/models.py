@@ -11,11 +11,12 @@ EXAMPLES = options.examples("models", "models --json")
 
 
 def models(as_json: options.Json = False, quiet: options.Quiet = False) -> None:
-    """List the bundled models."""
-    from vqtok.models.catalog import DEFAULT_MODEL, bundled_models, find_model
+    """List the bundled models, and the public ones that have names."""
+    from vqtok.models.catalog import DEFAULT_MODEL, bundled_models, find_model, info_of
+    from vqtok.models.public import PUBLIC_MODELS, cached
     from vqtok.stats.summary import bits_per_pixel
 
-    default = find_model(DEFAULT_MODEL).stem
+    default = info_of(find_model(DEFAULT_MODEL)).name
     rows = [
         {
             "name": info.name,
@@ -29,10 +30,19 @@ def models(as_json: options.Json = False, quiet: options.Quiet = False) -> None:
         }
         for info in bundled_models()
     ]
-    conclude({"models": rows}, lambda: _show(rows), as_json=as_json, quiet=quiet)
+    public = [
+        {"name": name, **model._asdict(), "fetched": cached(name) is not None}
+        for name, model in PUBLIC_MODELS.items()
+    ]
+    conclude(
+        {"models": rows, "public": public},
+        lambda: _show(rows, public),
+        as_json=as_json,
+        quiet=quiet,
+    )
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
+def _show(rows: list[dict[str, Any]], public: list[dict[str, Any]]) -> None:
     table = Table("Model", box=None, pad_edge=False)
     for heading in ("Stride", "Codes", "Bits/pixel", "Realism", "Fingerprint"):
         table.add_column(heading, justify="right")
@@ -47,3 +57,10 @@ def _show(rows: list[dict[str, Any]]) -> None:
         )
     stdout.print(table)
     say("A name without a version means the newest. v1 is softer, and decodes faster.")
+    table = Table("Public model", "Stride", "Codes", "Licence", "", box=None, pad_edge=False)
+    table.columns[1].justify = table.columns[2].justify = "right"
+    for row in public:
+        size, state = f"{row['codebook_size']:,}", "fetched" if row["fetched"] else ""
+        table.add_row(row["name"], str(row["stride"]), size, row["licence"], state)
+    stdout.print("", table)
+    say("These are fetched on first use. `vqtok import` converts other checkpoints.")

@@ -20,7 +20,8 @@ Model = Annotated[
         "--model",
         "-m",
         envvar="VQTOK_MODEL",
-        help="A bundled name, a model file, a run folder, or stored tokens.",
+        help="A name from `vqtok models`, a model file, a run folder, stored tokens, hf://… or "
+        "package:factory.",
     ),
 ]
 Device = Annotated[
@@ -37,8 +38,14 @@ Size = Annotated[
     str | None, typer.Option(metavar="N|HxW", help="Resize and centre-crop to this size.")
 ]
 Filter = Annotated[
-    Literal["lanczos", "bicubic", "bilinear", "adm"],
-    typer.Option(metavar="NAME", help="For --size: lanczos, bicubic, bilinear or adm."),
+    Literal["lanczos", "bicubic", "bilinear", "adm"] | None,
+    typer.Option(
+        metavar="NAME", help="For --size: lanczos, bicubic, bilinear or adm (default: the model's)."
+    ),
+]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16"],
+    typer.Option(metavar="NAME", help="auto, fp32, or for a public model the faster bf16."),
 ]
 Buckets = Annotated[
     bool, typer.Option("--buckets", help="With --size N: N² pixels, in each picture's own shape.")

@@ -1,6 +1,7 @@
 """Printing: results to stdout, progress and errors to stderr, and users' text as plain text."""
 
 import json
+import logging
 import re
 import sys
 import time
@@ -51,6 +52,13 @@ def complain(message: object) -> None:
 
 def notice(message: str) -> None:
     stderr.print(plain(message), soft_wrap=True)
+
+
+class Notices(logging.Handler):
+    """What the library has to say while it works, such as that it is downloading a model."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
 
 
 def as_json_text(result: Any) -> str:

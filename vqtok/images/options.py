@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from PIL import ImageColor
 
 from vqtok.errors import UsageError
-from vqtok.limits import MAX_CROPS, MAX_PIXELS, check_pixels
+from vqtok.limits import MAX_CROPS, MAX_PIXELS, check_pixels, check_whole
 
 Filter = Literal["lanczos", "bicubic", "bilinear", "adm"]
 Size = int | tuple[int, int]
@@ -25,6 +25,7 @@ class ReadOptions:
     buckets: bool = False
     flip: bool = False
     crops: int = 1
+    is_whole: bool = False  # whether the model runs pictures whole, and so has a lower limit
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", _spelled_in_hex(self.background))
@@ -38,6 +39,8 @@ class ReadOptions:
             height, width = self.shape
             object.__setattr__(self, "size", height if height == width else self.shape)
             check_pixels("--size", width, height, self.max_pixels)
+            if self.is_whole:
+                check_whole("--size", width, height)
         elif self.buckets or self.crops > 1 or self.filter != "lanczos":
             raise UsageError("--filter, --crops and --buckets need a size. Add --size 256.")
         if self.buckets and not (isinstance(self.size, int) and self.size % 16 == 0):
@@ -50,6 +53,11 @@ class ReadOptions:
             return None
         height, width = self.size if isinstance(self.size, tuple | list) else (self.size,) * 2
         return int(height), int(width)
+
+    def check_source(self, name: object, width: int, height: int) -> None:
+        if self.is_whole and self.size is None:
+            check_whole(name, width, height)
+        check_pixels(name, width, height, self.max_pixels)
 
     def limited(self, max_pixels: int) -> "ReadOptions":
         """With a lower limit on the source, which need not hold for `size`."""

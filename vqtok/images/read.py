@@ -16,7 +16,7 @@ from vqtok.images.arrays import check_image_array
 from vqtok.images.colour import CodePoints, to_srgb
 from vqtok.images.opening import decoding, open_image
 from vqtok.images.options import Filter, ReadOptions, Size
-from vqtok.limits import MAX_PIXELS, check_pixels
+from vqtok.limits import MAX_PIXELS
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
 
@@ -103,7 +103,7 @@ def read_picture(
     if isinstance(content, np.ndarray):
         check_image_array(name, content.shape, content.dtype)
         height, width = content.shape[:2]
-        check_pixels(name, width, height, options.max_pixels)
+        options.check_source(name, width, height)
         if content.shape[2:] == (3,) and options.size is None and not options.flip:
             return Picture(np.require(content, requirements=("C", "W"))[None], (width, height), 1)
         content = Image.fromarray(content[..., 0] if content.shape[2:] == (1,) else content)
@@ -155,7 +155,7 @@ def _read_file(data: bytes, options: ReadOptions, name: object, seed: str) -> Pi
 
 def _choose_frame(image: Image.Image, options: ReadOptions, name: object) -> int:
     """Seek to the wanted frame, check its size, and return the number of frames."""
-    check_pixels(name, *image.size, options.max_pixels)
+    options.check_source(name, *image.size)
     # HEIC opens at its primary image, wherever that is stored. APNG may start with a still
     # that viewers never show.
     skipped = int(bool(image.info.get("default_image")))
@@ -167,7 +167,7 @@ def _choose_frame(image: Image.Image, options: ReadOptions, name: object) -> int
         )
     other = skipped + options.frame - 2
     image.seek(shown if options.frame == 1 else other + (other >= shown))
-    check_pixels(name, *image.size, options.max_pixels)
+    options.check_source(name, *image.size)
     if not image.width or not image.height:
         raise VqtokError(f"{name}: has no pixels. The smallest image is 1x1.")
     return frames

@@ -19,13 +19,12 @@ from vqtok.jobs.decode_plan import Action, Plan, Task
 from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
-from vqtok.models.file import check_realism
+from vqtok.models.file import Precision, check_realism
 from vqtok.models.tiled import Pass
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.total import Progress
 from vqtok.storage.atomic import remove_partial_files
 from vqtok.storage.lock import owning
-from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.stored import GridOptions
 
 
@@ -57,7 +56,8 @@ def decode_files(
     inputs: Inputs,
     output: PathLike | None = None,
     *,
-    model: ModelSpec | Tokenizer | None = None,
+    model: ModelSpec | None = None,
+    precision: Precision = "auto",
     realism: float | None = None,
     format: str | None = None,
     shape: tuple[int, int] | None = None,
@@ -76,7 +76,7 @@ def decode_files(
     if limit is not None and limit < 1:
         raise UsageError("--limit must be at least 1.")
     options = GridOptions(shape and (shape[0], shape[1]), offset, max_pixels)
-    plan = Plan(input_paths(inputs), options, model, realism, device, limit)
+    plan = Plan(input_paths(inputs), options, model, precision, realism, device, limit)
     began = time.monotonic()
     plan.aim(output, format, sheet=sheet)
     folder = plan.target.folder

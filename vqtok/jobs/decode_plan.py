@@ -17,8 +17,8 @@ from vqtok.images.opening import IMAGE_SUFFIXES
 from vqtok.images.write import Stamp, check_picture_format, read_stamp
 from vqtok.jobs.targets import DecodeTarget, decode_target
 from vqtok.limits import check_pixels
-from vqtok.models.catalog import ModelSpec, TokenModels, name_of
-from vqtok.models.file import ModelInfo
+from vqtok.models.catalog import Model, ModelSpec, TokenModels, name_of
+from vqtok.models.file import ModelInfo, Precision
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.names import is_safe_name
 from vqtok.sources.sample import stem_of
@@ -68,15 +68,17 @@ class Plan:
         self,
         paths: Sequence[Location],
         options: GridOptions,
-        model: ModelSpec | Tokenizer | None,
+        model: ModelSpec | None,
+        precision: Precision,
         realism: float | None,
         device: str,
         limit: int | None,
     ) -> None:
         self.paths, self.options = paths, options
-        self._model, self._realism, self._device, self._limit = model, realism, device, limit
-        self._models = TokenModels([] if model is None or isinstance(model, Tokenizer) else [model])
-        self.decoders: dict[Path | None, Decoder] = {}
+        self._realism, self._device, self._limit = realism, device, limit
+        self._precision = precision
+        self._models = TokenModels([] if model is None else [model])
+        self.decoders: dict[Model, Decoder] = {}
         self.failed: dict[str, None] = {}
         self.passed_over: Counter[str] = Counter()
         self._stems: Counter[int] = Counter()
@@ -128,6 +130,7 @@ class Plan:
             size = stored.size(decoder.tokenizer.stride)
             try:
                 check_pixels(stored.place, *size, self.options.max_pixels)
+                decoder.tokenizer.check_size(stored.place, *size)
                 if stored.origin:
                     decoder.tokenizer.check_origin(
                         stored.place, stored.origin, name_of(decoder.info)
@@ -146,13 +149,12 @@ class Plan:
                 yield Task(decoder, size, indices, path, stored.place, stored.origin is None)
 
     def _decoder_for(self, stored: StoredTokens) -> Decoder:
-        given = self._model if isinstance(self._model, Tokenizer) else None
-        path = None if given else self._models.path_for(stored)
-        if path not in self.decoders:
-            tokenizer = given or load(path or "", self._device)
+        model = self._models.model_for(stored)
+        if model not in self.decoders:
+            tokenizer = load(model, self._device, precision=self._precision)
             realism = tokenizer.realism_for(self._realism)
-            self.decoders[path] = Decoder(tokenizer, tokenizer.info, realism)
-        return self.decoders[path]
+            self.decoders[model] = Decoder(tokenizer, tokenizer.info, realism)
+        return self.decoders[model]
 
     def _found(self) -> Iterator[StoredTokens]:
         self.passed_over.clear()

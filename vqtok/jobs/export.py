@@ -1,7 +1,6 @@
 """A pack as parquet, or a model as ONNX."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ from vqtok.sources.annotation import caption_in
 from vqtok.sources.inputs import input_paths
 from vqtok.storage.locations import Location, PathLike, check_new, settled, staged, write
 from vqtok.storage.lock import owning
-from vqtok.storage.remote import Url
 from vqtok.tokens.pack import Packs
 
 _GROUP_TOKENS = 1 << 22
@@ -32,7 +30,7 @@ class ExportResult:
 
 
 def export(
-    source: ModelSpec | Sequence[PathLike],
+    source: PathLike | Sequence[PathLike],
     output: PathLike,
     *,
     split: str | None = None,
@@ -45,7 +43,7 @@ def export(
         if realism is not None:
             raise UsageError("--realism is for a decoder, not for tokens. Leave it out.")
         return _export_packs(Packs(input_paths(source), split, in_order=True), path, force=force)
-    models = [source] if isinstance(source, str | os.PathLike | Url) else source
+    models = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
     names_folder = str(output).endswith(("/", "\\")) or path.is_dir() or not path.suffix
     if split or not names_folder or len(models) != 1:
         raise UsageError(

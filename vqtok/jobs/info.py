@@ -6,10 +6,9 @@ from typing import Any
 from vqtok.errors import VqtokError
 from vqtok.jobs.encode.plan import PackFolder
 from vqtok.jobs.tally import Tally
-from vqtok.models.catalog import ModelSpec, find_model
-from vqtok.models.file import read_model_info
+from vqtok.models.catalog import find_model, info_of
 from vqtok.sources.annotation import Annotation, caption_in
-from vqtok.storage.locations import Location, located
+from vqtok.storage.locations import Location, PathLike, located
 from vqtok.storage.records import kind_of_file
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import MODEL_FILE, Collection
@@ -20,7 +19,7 @@ from vqtok.tokens.pack import Pack
 from vqtok.tokens.shard import SHARD_FILE
 
 
-def info(source: ModelSpec) -> dict[str, Any]:
+def info(source: PathLike) -> dict[str, Any]:
     """What `vqtok info --json` prints. It loads no model."""
     path = located(source)
     record = Collection.read(path) if path.is_dir() else None
@@ -37,7 +36,7 @@ def info(source: ModelSpec) -> dict[str, Any]:
         raise VqtokError(
             f"{path}: is not a pack, tokens or a model. For a data set, run encode --dry-run."
         )
-    model = read_model_info(file := find_model(source))
+    model = info_of(file := find_model(source))
     return {
         "kind": "model",
         "model": model.name,
@@ -45,7 +44,7 @@ def info(source: ModelSpec) -> dict[str, Any]:
         "stride": model.config.stride,
         "codebook_size": model.config.codebook_size,
         "realism": model.realism if model.config.has_dial else None,
-        "bytes": file.stat().st_size,
+        "bytes": file.stat().st_size if isinstance(file, Path) else None,
         "validation": model.validation,
     }
 

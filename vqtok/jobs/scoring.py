@@ -19,7 +19,8 @@ from vqtok.jobs.batching import concatenated
 from vqtok.jobs.pipeline import Pipeline, Read
 from vqtok.jobs.saving import Saver
 from vqtok.jobs.tally import Tally
-from vqtok.models.catalog import name_of
+from vqtok.models.catalog import Model, name_of
+from vqtok.models.file import Precision
 from vqtok.models.tiled import Pass
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.reader import Visit
@@ -43,7 +44,8 @@ _ORIGINALS = "originals"
 
 
 class Scoring(NamedTuple):
-    models: list[Path]
+    models: list[Model]
+    precision: Precision
     realism: float | None
     lpips: bool
     against: PathLike | None
@@ -70,14 +72,14 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
     """Fill in `result`."""
     device, total = resolve_device(scoring.device), scan.total(team.size, scoring.limit)
     tally = Tally()
-    tokenizers = [load(file, device) for file in scoring.models]
+    tokenizers = [load(model, device, precision=scoring.precision) for model in scoring.models]
     measured = [
         Statistics(
             name_of(t.info),
             t.stride,
             CodebookUsage(t.codebook_size),
             t.realism_for(scoring.realism),
-            t.path,
+            precision=t.precision,
         )
         for t in tokenizers
     ]
@@ -157,6 +159,8 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
     positions = [position for share in numbers for position in share]
     order = sorted(range(len(positions)), key=positions.__getitem__)
     result.measured = [_pooled(shares, order) for shares in zip(*parts, strict=True)]
+    for statistics, model in zip(result.measured, scoring.models, strict=False):
+        statistics.source = model  # not before, since ranks would send it to each other
     for statistics in result.measured:
         statistics.preprocessing = {Preprocessing.of(result.options)}
     if not len(order) and not result.failed:

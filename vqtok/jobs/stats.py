@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Literal
 
 from vqtok.distributed import joined
@@ -10,8 +11,8 @@ from vqtok.errors import UsageError, VqtokError
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.jobs.subject import subject_of
 from vqtok.limits import MAX_PIXELS
-from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, name_of
-from vqtok.models.file import check_realism, read_model, read_model_info
+from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, info_of, name_of
+from vqtok.models.file import Precision, check_realism, options_for, read_model
 from vqtok.sources.inputs import Inputs, PathLike, input_names, input_paths
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Names, Selection, listed, table_places
@@ -32,13 +33,14 @@ def measure(
     models: ModelSpec | Sequence[ModelSpec] = (),
     kind: Literal["images", "tokens"] | None = None,
     realism: float | None = None,
+    precision: Precision = "auto",
     lpips: bool = False,
     save: PathLike | None = None,
     against: PathLike | None = None,
     shape: tuple[int, int] | None = None,
     offset: int = 0,
     size: Size | None = None,
-    filter: Filter = "lanczos",
+    filter: Filter | None = None,
     buckets: bool = False,
     background: str = "white",
     frame: int = 1,
@@ -59,7 +61,7 @@ def measure(
 ) -> Measurement:
     """What `vqtok stats` does. With no inputs, the models' recorded validation figures."""
     check_realism(realism)
-    options = ReadOptions(size, filter, background, frame, max_pixels, buckets)
+    options = ReadOptions(size, filter or "lanczos", background, frame, max_pixels, buckets)
     paths = input_paths(inputs)
     named = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
     said = kind or ("tokens" if shape or offset else "images" if against else None)
@@ -79,7 +81,7 @@ def measure(
     if result.subject in ("run", "model") and (split or limit):
         raise UsageError("--split and --limit choose among images or tokens. Give stats some.")
     chooses = image_field or layout or tables or split_field or min_size
-    for_images = lpips or save or against or chooses or realism is not None
+    for_images = lpips or save or against or chooses or realism is not None or precision != "auto"
     if result.subject != "images" and (for_images or options != ReadOptions(max_pixels=max_pixels)):
         raise UsageError(
             f"{paths[0] if paths else 'stats'}: has no images, which options such as --size, "
@@ -100,12 +102,14 @@ def measure(
         specs = named or ([] if against else [DEFAULT_MODEL])
         files = list(dict.fromkeys(map(find_model, specs)))
         if result.subject == "model":
-            result.recorded = [read_model(file).info for file in files]
+            result.recorded = [read_model(f).info if isinstance(f, Path) else f.info for f in files]
         else:
             from vqtok.jobs.scoring import Scoring, score_images  # the other subjects need no torch
 
+            result.options = options_for(list(map(info_of, files)), options, filter)
             scoring = Scoring(
                 files,
+                precision,
                 realism,
                 lpips,
                 against,
@@ -170,14 +174,16 @@ def _count_tokens(
 def _statistics_for(stored: StoredTokens, models: TokenModels) -> Statistics:
     origin = stored.origin
     if not origin:
-        file = models.path_for(stored)
-        info = read_model_info(file)
+        model = models.model_for(stored)
+        info = info_of(model)
         usage = CodebookUsage(info.config.codebook_size)
-        return Statistics(name_of(info), info.config.stride, usage, path=file)
+        return Statistics(name_of(info), info.config.stride, usage, source=model)
     try:
-        path = models.path_for(stored)
+        source = models.model_for(stored)
     except VqtokError:
         if models.named:
             raise
-        path = None  # tokens that describe themselves can be counted without their model
-    return Statistics(origin.model, origin.stride, CodebookUsage(origin.codebook_size), path=path)
+        source = None  # tokens that describe themselves can be counted without their model
+    return Statistics(
+        origin.model, origin.stride, CodebookUsage(origin.codebook_size), source=source
+    )

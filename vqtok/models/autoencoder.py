@@ -80,13 +80,12 @@ def fixed_quantizer(config: ModelConfig) -> Quantizer:
     )
 
 
-def to_unit_range(pixels: Tensor) -> Tensor:
-    """(N, H, W, 3) uint8 -> (N, 3, H, W) in −1..1, channels last in memory."""
-    return pixels.contiguous().permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+def to_unit_range(pixels: Tensor, low: int = -1) -> Tensor:
+    """(N, H, W, 3) uint8 -> (N, 3, H, W) in low..1, channels last in memory."""
+    return pixels.contiguous().permute(0, 3, 1, 2).float().div_(255 / (1 - low)).add_(low)
 
 
-def to_levels(pixels: Tensor) -> Tensor:
-    """(N, 3, H, W) in about −1..1 -> (N, H, W, 3) uint8."""
-    return (
-        (pixels.float() + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
-    )
+def to_levels(pixels: Tensor, low: int = -1) -> Tensor:
+    """(N, 3, H, W) in about low..1 -> (N, H, W, 3) uint8."""
+    levels = (pixels.float() - low).mul_(255 / (1 - low)).round_().clamp_(0, 255)
+    return levels.to(torch.uint8).permute(0, 2, 3, 1)

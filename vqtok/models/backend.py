@@ -6,8 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from vqtok.models.autoencoder import to_unit_range
 from vqtok.models.file import ModelInfo, Precision
 from vqtok.models.tiled import Pass
+from vqtok.nn.padding import pad_pixels
 
 _COPIED_VALUES = 1 << 14
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -62,3 +64,10 @@ def summary_of(tensor: Tensor) -> Tensor:
 def whole_batches(count: int, pixels: int, limits: Pass) -> Iterator[slice]:
     size = max(1, limits.pixels // max(1, pixels))
     return (slice(start, start + size) for start in range(0, count, size))
+
+
+def whole_input(pixels: Tensor, stride: int, low: int = -1) -> Tensor:
+    """(N, H, W, 3) uint8 -> (N, 3, H, W) in low..1, with its edges repeated up to whole tokens."""
+    bottom, right = (-side % stride for side in pixels.shape[1:3])
+    padded = pad_pixels(pixels.permute(0, 3, 1, 2), (0, right, 0, bottom))
+    return to_unit_range(padded.permute(0, 2, 3, 1), low)

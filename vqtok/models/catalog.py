@@ -1,14 +1,18 @@
-"""Finding a model file: by bundled name, by path, or by the fingerprint in stored tokens."""
+"""Finding a model: by name, by path, or by the fingerprint in stored tokens."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from vqtok.errors import UsageError, VqtokError, reading
-from vqtok.models.file import ModelInfo, read_model_info
+from vqtok.models import hub, public
+from vqtok.models.factory import Factory, names_factory
+from vqtok.models.file import ModelInfo, needs_import, read_model_info
 from vqtok.storage.locations import Location, PathLike, local_copy, located
+from vqtok.storage.records import kind_of_file
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import MODEL_FILE, Collection
 from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
@@ -18,7 +22,22 @@ from vqtok.tokens.stored import StoredTokens
 
 DEFAULT_MODEL = "f8"
 
-ModelSpec = PathLike
+_CHECKPOINT_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+class LoadedModel(Protocol):
+    """A Tokenizer, or a factory's."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+
+ModelSpec = PathLike | LoadedModel
+Model = Path | LoadedModel
+
+
+def info_of(model: Model) -> ModelInfo:
+    return read_model_info(model) if isinstance(model, Path) else model.info
 
 
 @cache
@@ -51,20 +70,20 @@ def name_of(info: ModelInfo) -> ModelName:
     return ModelName(name=info.name, fingerprint=info.fingerprint, weights=weights)
 
 
-def find_model(spec: ModelSpec) -> Path:
+def find_model(spec: ModelSpec) -> Model:
     """The model with which `spec` starts something new: for `f8`, the newest `f8-v…`."""
     return _candidates(spec)[0]
 
 
 def model_of(
     place: object, wanted: ModelName, named: Sequence[ModelSpec] = (), pack: Location | None = None
-) -> list[Path]:
+) -> list[Model]:
     """The models that can decode tokens, newest first. A named one is never swapped for another."""
     if named:
         paths = [path for spec in named for path in _candidates(spec)]
-        if matches := [p for p in paths if read_model_info(p).fingerprint == wanted.fingerprint]:
+        if matches := [p for p in paths if info_of(p).fingerprint == wanted.fingerprint]:
             return matches
-        raise wrong_model(place, wanted, name_of(read_model_info(paths[0])))
+        raise wrong_model(place, wanted, name_of(info_of(paths[0])))
     copy = local_copy(pack / MODEL_FILE) if pack and (pack / MODEL_FILE).exists() else None
     if copy and read_model_info(copy).fingerprint == wanted.fingerprint:
         return [copy]
@@ -77,10 +96,14 @@ def model_of(
                 f"its own decoder. Pass -m {wanted.name} (its run folder or file) for that one, "
                 f"or -m {info.name} for the stock one."
             )
-    raise VqtokError(
-        f"{place}: was made with the model {wanted}, which is not bundled. "
-        "Name its file or run folder with -m."
-    )
+    for path in filter(None, map(public.cached, public.PUBLIC_MODELS)):
+        found = name_of(read_model_info(path))
+        if (found.fingerprint, found.weights) == (wanted.fingerprint, wanted.weights):
+            return [path]
+    advice = "Name its file, run folder or package:factory with -m."
+    if wanted.name in public.PUBLIC_MODELS and not public.cached(wanted.name):
+        advice = f"Pass -m {wanted.name}, which fetches it."
+    raise VqtokError(f"{place}: was made with the model {wanted}, which is not bundled. {advice}")
 
 
 def recorded_model(path: Location) -> ModelName | None:
@@ -104,9 +127,9 @@ class TokenModels:
 
     def __init__(self, named: Sequence[ModelSpec]) -> None:
         self.named = named
-        self._found: dict[tuple[ModelName | None, Location | None], Path] = {}
+        self._found: dict[tuple[ModelName | None, Location | None], Model] = {}
 
-    def path_for(self, stored: StoredTokens) -> Path:
+    def model_for(self, stored: StoredTokens) -> Model:
         wanted = stored.origin.model if stored.origin else None
         key = (wanted, stored.pack)
         if key not in self._found:
@@ -117,21 +140,22 @@ class TokenModels:
             )
         return self._found[key]
 
-    def _for_bare(self, place: object) -> Path:
+    def _for_bare(self, place: object) -> Model:
         problem = f"{place}: a bare grid does not name its model, and a wrong one gives garbage."
         if len(self.named) != 1:
+            example = info_of(find_model(DEFAULT_MODEL)).name
             raise UsageError(
-                f"{problem} Pass one -m: a full name such as {find_model(DEFAULT_MODEL).stem}, "
+                f"{problem} Pass one -m: a full name such as {example}, "
                 "the pack that it was modelled on, or a model file."
             )
-        versions = {read_model_info(p).fingerprint: p for p in _candidates(self.named[0])[::-1]}
+        versions = {info_of(p).fingerprint: p for p in _candidates(self.named[0])[::-1]}
         if len(versions) > 1:
-            names = [path.stem if path in bundled() else str(path) for path in versions.values()]
+            names = [info_of(p).name if p in bundled() else str(p) for p in versions.values()]
             raise UsageError(
                 f"{problem} {self.named[0]} has several versions, so pass -m "
                 f"{' or -m '.join(names)} (the newest), or the pack that it was modelled on."
             )
-        return find_model(self.named[0])
+        return versions.popitem()[1]
 
 
 def wrong_model(place: object, wanted: ModelName, given: ModelName) -> VqtokError:
@@ -140,15 +164,20 @@ def wrong_model(place: object, wanted: ModelName, given: ModelName) -> VqtokErro
     )
 
 
-def _candidates(spec: ModelSpec) -> list[Path]:
+def _candidates(spec: ModelSpec) -> list[Model]:
     """Every model that `spec` has meant, newest first."""
+    if not isinstance(spec, str | os.PathLike | Url):
+        return [spec]
+    if hub.is_on_hub(spec):
+        return [_published(str(spec))]
     if isinstance(path := located(spec), Url):
         if wanted := recorded_model(path):
             return model_of(path, wanted, pack=path)
         if not path.is_file():
             raise VqtokError(f"{path}: is neither a model file nor a pack. Check the URL.")
         return [local_copy(path)]
-    versions = [p for p in bundled() if spec in (p.stem, p.stem.partition("-")[0])][::-1]
+    versions: list[Model] = [p for p in bundled() if spec in (p.stem, p.stem.partition("-")[0])]
+    versions.reverse()
     with reading(path):
         is_run = (path / MODEL_FILE).exists()
         if versions and is_run and not Collection.read(path):
@@ -158,6 +187,17 @@ def _candidates(spec: ModelSpec) -> list[Path]:
             )
         if versions:
             return versions
+        if isinstance(spec, str) and spec in public.PUBLIC_MODELS:
+            if is_run and not Collection.read(path):
+                raise VqtokError(
+                    f"{spec}: is both a public model and a folder here. Write ./{spec} for the "
+                    "folder, or work from elsewhere for the public one."
+                )
+            return [public.fetched(spec)]
+        if isinstance(spec, str) and names_factory(spec) and not path.exists():
+            return [Factory(spec)]
+        if not is_run and _is_foreign(path):
+            raise needs_import(spec)
         if is_run:
             kept = sorted(path.glob("model-*.safetensors"), key=os.path.getmtime, reverse=True)
             return [path / MODEL_FILE, *kept]
@@ -170,5 +210,24 @@ def _candidates(spec: ModelSpec) -> list[Path]:
         problem = "does not name one model" if path.exists() else "no such model"
     families = ", ".join(dict.fromkeys(p.stem.partition("-")[0] for p in bundled()))
     raise VqtokError(
-        f"{spec}: {problem}. Use {families}, a model file, a run folder, or stored tokens."
+        f"{spec}: {problem}. Use {families} or another name from `vqtok models`, a model file, a "
+        "run folder, stored tokens, or package:factory."
     )
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether it is another program's pickle, or a folder that diffusers saved."""
+    if path.is_dir():
+        return any((path / name).exists() for name in ("config.json", "model_index.json"))
+    return path.suffix.lower() in _CHECKPOINT_SUFFIXES and path.exists() and not kind_of_file(path)
+
+
+def _published(url: str) -> Path:
+    if url.endswith(_CHECKPOINT_SUFFIXES):
+        raise needs_import(url)
+    path = hub.fetch(url if url.endswith(".safetensors") else f"{url.rstrip('/')}/{MODEL_FILE}")
+    if path is None and url.endswith(".safetensors"):
+        raise VqtokError(f"{url}: no such file in that repository. Check its name.")
+    if path is None or kind_of_file(path) is None:
+        raise needs_import(url)
+    return path

@@ -2,13 +2,14 @@
 
 import math
 from itertools import pairwise
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
 from vqtok.limits import MAX_PARAMETERS
 from vqtok.storage.records import CodebookSize, Stride
 
+NativeStride = Literal[4, 8, 16]
 LatentDim = Annotated[StrictInt, Field(ge=1, le=256)]
 Widths = Annotated[
     tuple[Annotated[StrictInt, Field(ge=1, le=2048)], ...], Field(min_length=1, max_length=4)
@@ -33,7 +34,7 @@ class ModelConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    stride: Stride
+    stride: NativeStride
     codebook_size: CodebookSize
     latent_dim: LatentDim
     encoder_widths: Widths
@@ -84,3 +85,84 @@ class ModelConfig(BaseModel):
         if self.lookup == "cosine" and self.latent_dim == 1:
             raise ValueError("cosine lookup needs a latent_dim of at least 2")
         return self
+
+
+Score = Literal["euclidean", "cosine", "dot", "low bits", "high bits"]
+Width = Annotated[StrictInt, Field(ge=1, le=4096)]
+_HALVING, _DOUBLING = ("down", "centred down", "pool"), ("up", "shuffle")
+
+
+class Layer(NamedTuple):
+    kind: Literal[
+        "conv",
+        "block",
+        "block without input",
+        "attention",
+        "down",
+        "centred down",
+        "pool",
+        "up",
+        "shuffle",
+        "adaptive norm",
+        "head",
+    ]
+    inputs: Width
+    outputs: Width
+    kernel: Literal[1, 3] = 1
+    bias: StrictBool = True
+
+
+Layers = Annotated[tuple[Layer, ...], Field(min_length=1, max_length=256)]
+
+
+class VqganConfig(BaseModel):
+    """An imported model: its layers in the order that they run, and how a code is chosen."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    has_dial: ClassVar[bool] = False
+
+    architecture: Literal["vqgan"]
+    codebook_size: CodebookSize
+    score: Score  # for bits, whether the first channel is the lowest or the highest
+    has_unit_codes: StrictBool  # the decoder gets them normalised, whatever the score
+    pixel_range: tuple[Literal[-1, 0], Literal[1]]
+    groups: Width
+    has_spatial_norm: StrictBool
+    encoder: Layers
+    decoder: Layers
+
+    @property
+    def stride(self) -> int:
+        return 1 << sum(layer.kind in _HALVING for layer in self.encoder)
+
+    @property
+    def latent_dim(self) -> int:
+        return self.encoder[-1].outputs
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        layers = (*self.encoder, *self.decoder)
+        if [3, *(layer.outputs for layer in layers)] != [*(layer.inputs for layer in layers), 3]:
+            raise ValueError("its layers do not lead from RGB through one another to RGB")
+        if not self.stride == 1 << sum(layer.kind in _DOUBLING for layer in self.decoder) <= 256:
+            raise ValueError("its encoder's stride is not its decoder's")
+        if self.score.endswith("bits") and self.codebook_size != 2**self.latent_dim:
+            raise ValueError("its bits do not give its codebook size")
+        if any(layer.inputs % self.groups for layer in layers if layer.kind == "head"):
+            raise ValueError(f"its widths do not divide into {self.groups} groups")
+        if self.codebook_size * self.latent_dim > MAX_PARAMETERS:
+            raise ValueError(f"its codebook has over {MAX_PARAMETERS:,} values")
+        return self
+
+
+class WrappedConfig(BaseModel):
+    """All that is known of a module from `vqtok.wrap`. It is never stored."""
+
+    model_config = ConfigDict(frozen=True)
+    has_dial: ClassVar[bool] = False
+
+    stride: Stride
+    codebook_size: CodebookSize
+
+
+AnyConfig = ModelConfig | VqganConfig | WrappedConfig

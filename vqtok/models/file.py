@@ -2,15 +2,18 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from vqtok.errors import UsageError, VqtokError, damaged
-from vqtok.models.config import ModelConfig
+from vqtok.images.options import Filter, ReadOptions
+from vqtok.models.config import AnyConfig, ModelConfig, VqganConfig
 from vqtok.storage.records import Record, open_safetensors, safetensors_bytes
 
 # Fixed for good: stored tokens name their model by a hash over these. A later setting joins them
@@ -25,6 +28,7 @@ _FINGERPRINT_SETTINGS = {
     "quantizer",
     "stride",
 }
+_VQGAN_FINGERPRINT_SETTINGS = {"codebook_size", "encoder", "groups", "pixel_range", "score"}
 
 Weights = dict[str, np.ndarray]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -35,12 +39,35 @@ class ModelInfo(Record):
     VERSION: ClassVar[int] = 2
 
     name: str
-    config: ModelConfig
+    config: AnyConfig
     fingerprint: str
     weights_sha256: str
     realism: Annotated[float, Field(ge=0, le=1)] = 0.0  # the default, for a model with a dial
+    filter: Filter | None = None  # what its users resize with
     validation: dict[str, int | float | None] = Field(default_factory=dict)
     training: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _of_its_architecture(cls, config: Any) -> Any:
+        """So that a fault is reported against that one alone."""
+        if isinstance(config, AnyConfig):
+            return config
+        is_imported = isinstance(config, dict) and config.get("architecture") == "vqgan"
+        return (VqganConfig if is_imported else ModelConfig).model_validate(config)
+
+    @property
+    def is_native(self) -> bool:
+        """Only vqtok's own architecture can be tiled, trained and exported."""
+        return isinstance(self.config, ModelConfig)
+
+    def check_precision(self, precision: Precision) -> None:
+        if precision not in get_args(Precision):
+            raise UsageError(f"--precision {precision}: unknown. Use auto, fp32 or bf16.")
+        if precision == "bf16" and self.is_native:
+            raise UsageError(
+                f"{self.name}: bf16 is for imported and wrapped models. Leave --precision out."
+            )
 
     def realism_for(self, asked: float | None) -> float:
         if asked is None:
@@ -51,6 +78,16 @@ class ModelInfo(Record):
                 f"{self.name}: has no realism dial, so it decodes only at 0. Leave --realism out."
             )
         return float(asked)
+
+
+def options_for(
+    models: Sequence[ModelInfo], options: ReadOptions, filter: Filter | None
+) -> ReadOptions:
+    """Unless a filter was asked for, the models' own, if they agree on one."""
+    usual = {model.filter for model in models}
+    filter = filter or (usual.pop() if options.size and len(usual) == 1 else None)
+    is_whole = not all(model.is_native for model in models)
+    return replace(options, filter=filter or "lanczos", is_whole=is_whole)
 
 
 def check_realism(realism: float | None) -> None:
@@ -64,7 +101,7 @@ class StoredModel:
     weights: Weights
 
     @classmethod
-    def of(cls, name: str, config: ModelConfig, weights: Weights, **notes: Any) -> "StoredModel":
+    def of(cls, name: str, config: AnyConfig, weights: Weights, **notes: Any) -> "StoredModel":
         info = ModelInfo(
             name=name,
             config=config,
@@ -88,23 +125,30 @@ def weights_of(tensors: dict[str, Any]) -> Weights:
     return {name: values.detach().cpu().numpy().copy(order="C") for name, values in tensors.items()}
 
 
-def fingerprint(config: ModelConfig, weights: Weights) -> str:
+def fingerprint(config: AnyConfig, weights: Weights) -> str:
     """SHA-256 over what gives tokens their meaning. The decoder is no part of it."""
-    settings = config.model_dump(include=_FINGERPRINT_SETTINGS)
-    stages = config.stages("encoder")
-    if any(kind != "plain" and blocks for _, blocks, kind in stages):
-        settings["encoder_kinds"] = [kind for _, _, kind in stages]
+    if isinstance(config, ModelConfig):
+        settings = config.model_dump(include=_FINGERPRINT_SETTINGS)
+        stages = config.stages("encoder")
+        if any(kind != "plain" and blocks for _, blocks, kind in stages):
+            settings["encoder_kinds"] = [kind for _, _, kind in stages]
+    else:
+        settings = config.model_dump(include=_VQGAN_FINGERPRINT_SETTINGS)
     prefix = json.dumps(settings, sort_keys=True, separators=(",", ":")).encode()
     return _hash_weights(prefix, {n: v for n, v in weights.items() if not n.startswith("decoder.")})
+
+
+def needs_import(source: object) -> VqtokError:
+    return VqtokError(
+        f"{source}: not a vqtok model. If it is another program's checkpoint, convert it first: "
+        f"vqtok import {shlex.quote(str(source))} -o imported.safetensors"
+    )
 
 
 def read_model_info(path: Path) -> ModelInfo:
     with open_safetensors(path) as (_, metadata):
         if metadata is None:
-            raise VqtokError(
-                f"{path}: not a vqtok model (it has no vqtok metadata). "
-                "Give -m a bundled name, or what `vqtok train` wrote."
-            )
+            raise needs_import(path)
         info = ModelInfo.from_json(metadata, path)
     if info.realism and not info.config.has_dial:
         raise damaged(path, "it has a default realism, but no dial")
@@ -117,7 +161,7 @@ def read_model(path: Path) -> StoredModel:
         names = file.keys()
         if any(file.get_slice(name).get_dtype() not in ("F16", "F32") for name in names):
             raise damaged(path, "its weights are not fp16 or fp32")
-        weights = {name: file.get_tensor(name).astype(np.float32) for name in names}
+        weights = {name: file.get_tensor(name).astype(np.float32, copy=False) for name in names}
     if info.weights_sha256 != _hash_weights(b"", weights):
         raise damaged(path, "its weights do not match their checksum")
     if info.fingerprint != fingerprint(info.config, weights):

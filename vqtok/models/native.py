@@ -42,7 +42,8 @@ class Native:
         network = self._fp32_network()
         if limits.device not in self._half:
             self._half[limits.device] = tiled.decodes_well_in_half(network, limits.device)
-        return tiled.decode(network, grids, size, realism, limits, half=self._half[limits.device])
+        half = self._half[limits.device] and precision == "auto"
+        return tiled.decode(network, grids, size, realism, limits, half=half)
 
     def limits(self, usual: Pass) -> Pass:
         return usual

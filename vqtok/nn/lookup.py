@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vqtok.nn.search import CodeSearch
 
+# The kernel is unrolled over dimensions, so wide codes are left to a matrix product.
+_MOST_FUSED_DIM = 64
 _GROUP_SIZE = 1024
 _CHUNK_SCORES = 1 << 26
 
@@ -21,7 +23,7 @@ def nearest_codes(latents: Tensor, codebook: Tensor) -> Tensor:
         return CodeSearch(codebook)(latents)
     codebook = codebook.detach().float()
     flat = latents.detach().float().reshape(-1, codebook.shape[1])
-    if flat.is_cuda and (fused := _fused_lookup(flat.device)):
+    if flat.is_cuda and flat.shape[1] <= _MOST_FUSED_DIM and (fused := _fused_lookup(flat.device)):
         with torch.cuda.device(flat.device):
             return fused(flat, codebook).view(latents.shape[:-1])
     parts = [plain_lookup(part, codebook) for part in flat.split(_CHUNK_SCORES // _GROUP_SIZE)]

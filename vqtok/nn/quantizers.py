@@ -148,6 +148,23 @@ class VectorQuantizer(Quantizer):
         return revived.sum()
 
 
+class DotProductQuantizer(VectorQuantizer):
+    """The code with the largest z·e, as in IBQ. It is not for training.
+
+    One more coordinate makes all codes equally long, and then that code is the nearest.
+    """
+
+    def __init__(self, size: int, dim: int) -> None:
+        super().__init__(size, dim, update=CodebookUpdate(), gamma=0)
+
+    def codes(self) -> Tensor:
+        squares = self.codebook.square().sum(1, keepdim=True)
+        return torch.cat([self.codebook, (squares.max() - squares).sqrt()], 1)
+
+    def indices_of(self, latents: Tensor) -> Tensor:
+        return super().indices_of(functional.pad(latents, (0, 1)))
+
+
 class SimVQ(VectorQuantizer):
     """SimVQ, arXiv 2411.02038: the codes are fixed random vectors times one learned matrix.
 

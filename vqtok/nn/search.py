@@ -11,10 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vqtok.nn.precision import full_precision
+
+# With more dimensions, boxes rule out too few cells to pay for themselves.
+MOST_NARROW_DIM = 16
 _CELL_SIZE = 256
 # BLAS keeps a product this small on one core, in whose cache the scores are then read.
 _BLOCK_ROWS = 32
-_PRUNED_CHUNK_VALUES = 1 << 22
+_CHUNK_VALUES = 1 << 22
 _MOST_PENDING_CANDIDATES = 1 << 18
 # Squares of larger values overflow fp32. Only a diverged network gets there.
 _LARGEST_VALUE = 1e15
@@ -26,7 +30,7 @@ class CodeSearch:
     """A codebook arranged for repeated searches.
 
     Codes are split into k-d cells, and a latent is only scored against the cells whose bounding
-    box could hold its nearest code.
+    box could hold its nearest code. Wide codes are all scored, in one matrix product.
     """
 
     def __init__(self, codebook: Tensor) -> None:
@@ -34,6 +38,10 @@ class CodeSearch:
         self._codes = self.codebook.numpy()
         squares = self.codebook.square().sum(1, keepdim=True)
         self._longest = float(squares.max().sqrt())
+        self._squares = squares[:, 0]
+        self._is_wide = codebook.shape[1] > MOST_NARROW_DIM
+        if self._is_wide:
+            return
         # [z, 1, t] · [−2e, ‖e‖², −1] is the expanded distance less a threshold t.
         weights = torch.cat([-2 * self.codebook, squares, -torch.ones_like(squares)], 1)
         self._cells = _split_into_cells(self._codes)
@@ -45,12 +53,24 @@ class CodeSearch:
     def __call__(self, latents: Tensor) -> Tensor:
         """(..., d) -> (...) int64."""
         flat = _finite(latents).reshape(-1, self.codebook.shape[1])
-        rows = _PRUNED_CHUNK_VALUES // max(len(self._cells), _CELL_SIZE)
+        search = self._exhaustive if self._is_wide else self._pruned
+        scored = len(self._codes if self._is_wide else self._cells)
+        rows = _CHUNK_VALUES // max(scored, _CELL_SIZE)
         indices = np.empty(len(flat), np.int64)
         with np.errstate(all="ignore"):  # some BLAS libraries raise flags for no cause
             for start in range(0, len(flat), rows):
-                indices[start : start + rows] = self._pruned(flat[start : start + rows])
+                indices[start : start + rows] = search(flat[start : start + rows])
         return torch.from_numpy(indices).reshape(latents.shape[:-1])
+
+    def _exhaustive(self, latents: Tensor) -> np.ndarray:
+        with full_precision(latents.device):
+            scores = torch.addmm(self._squares, latents, self.codebook.T, alpha=-2).numpy()
+        best = _Best(latents.numpy(), self._codes, scores.argmin(1))
+        near = np.flatnonzero(scores <= self._thresholds(best).numpy()[:, None])
+        step = _CHUNK_VALUES // latents.shape[1]
+        for start in range(0, len(near), step):
+            best.consider([np.divmod(near[start : start + step], len(self._codes))])
+        return best.indices
 
     def _pruned(self, latents: Tensor) -> np.ndarray:
         bounds = latents.new_zeros(len(self._cells), len(latents))

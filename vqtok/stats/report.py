@@ -30,7 +30,9 @@ def write_report(
     """Write the page that `vqtok stats --report` writes."""
     check_stats_output(Path(path), measurement.inputs, force=force)
     measured, models = measurement.measured, measurement.by_model()
-    tokenizers = [load(s.path, device) if s.path else None for s in measured]
+    tokenizers = [
+        load(s.source, device, precision=s.precision) if s.source else None for s in measured
+    ]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vqtok.stats", "."),
         autoescape=True,
@@ -48,7 +50,12 @@ def write_report(
         has_lpips=any(model["lpips"] is not None for model in models),
         examples=_examples(measurement, tokenizers),
         full_error=plots.FULL_ERROR,
-        codes=[_top_codes(s, t) for s, t in zip(measured, tokenizers, strict=True) if t],
+        # Where every token bears on the whole picture, a code alone has no look of its own.
+        codes=[
+            _top_codes(s, t)
+            for s, t in zip(measured, tokenizers, strict=True)
+            if t and t.backend.halo is not None
+        ],
         tables=[(s.model.name, len(s.rows), _rows(s)) for s in measured],
         failed=len(measurement.failed),
     )
@@ -88,7 +95,8 @@ def _examples(measurement: Measurement, tokenizers: list[Tokenizer | None]) -> l
             if tokenizer:
                 grids, decoded = tokenizer.round_trip(picture.views, statistics.realism)
                 panels = plots.example_panels(pixels, decoded[0])
-                panels["Tokens"] = plots.token_map(tokenizer, grids[0])
+                if tokenizer.backend.halo is not None:
+                    panels["Tokens"] = plots.token_map(tokenizer, grids[0])
             elif others := measurement.counterparts:
                 panels = plots.example_panels(pixels, others.pixels(samples[name], pixels.shape))
             versions.append((statistics.model.name, statistics.rows[index].psnr, panels))

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from vqtok.models.catalog import Model
+from vqtok.models.file import Precision
 from vqtok.stats.usage import CodebookUsage
 from vqtok.tokens.info import ModelName, Preprocessing
 
@@ -35,7 +36,8 @@ class Statistics:
     stride: int | None = None
     usage: CodebookUsage | None = None
     realism: float | None = None
-    path: Path | None = None  # of the model's file, if it is at hand
+    source: Model | None = None  # what loads the model, if it is at hand
+    precision: Precision = "auto"
     rows: list[ImageRow] = field(default_factory=list)
     pixels: int = 0
     preprocessing: set[Preprocessing] = field(default_factory=set)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import safetensors.numpy
@@ -17,7 +17,7 @@ from vqtok.storage.locations import read
 from vqtok.storage.npy import ArrayPlace
 
 Positive = Annotated[StrictInt, Field(ge=1)]
-Stride = Literal[4, 8, 16]
+Stride = Annotated[StrictInt, Field(ge=1, le=256)]
 CodebookSize = Annotated[StrictInt, Field(ge=2, le=MAX_CODEBOOK_SIZE)]
 
 METADATA_KEY = "vqtok"

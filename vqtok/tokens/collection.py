@@ -17,7 +17,7 @@ PACK_INDEX = "vqtok-pack.json"
 FOLDER_RECORD = ".vqtok.json"
 MODEL_FILE = "model.safetensors"
 _FLAGS = {"resize": "size"} | {
-    key: key for key in ("filter", "buckets", "crops", "flip", "background", "frame")
+    key: key for key in ("filter", "buckets", "crops", "flip", "background", "frame", "precision")
 }
 
 Layout = Literal["npy", "safetensors", "bare npy", "bare safetensors", "pack"]

@@ -1,9 +1,9 @@
 """What stored tokens say about themselves."""
 
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, StrictInt
+from pydantic import Field, SerializerFunctionWrapHandler, StrictInt, model_serializer
 
 from vqtok.images.options import Filter, ReadOptions
 from vqtok.storage.records import CodebookSize, Part, Positive, Record, Stride
@@ -18,10 +18,17 @@ class Preprocessing(Part):
     flip: bool = False
     background: str = "#ffffff"
     frame: Positive = 1
+    precision: Literal["fp32", "bf16"] = "fp32"
+
+    @model_serializer(mode="wrap")
+    def _to_fields(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Shards are named by their bytes, so those from before there was a choice keep theirs."""
+        return {k: v for k, v in dump(self).items() if (k, v) != ("precision", "fp32")}
 
     @classmethod
-    def of(cls, options: ReadOptions) -> "Preprocessing":
+    def of(cls, options: ReadOptions, precision: str = "fp32") -> "Preprocessing":
         named = {key: getattr(options, key) for key in cls.model_fields if hasattr(options, key)}
+        named["precision"] = "bf16" if precision == "bf16" else "fp32"
         return cls(resize=options.size, crop="centre" if options.size else None, **named)
 
     @property

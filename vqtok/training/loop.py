@@ -220,7 +220,7 @@ def _finish(
     recipe, config, weights = learner.recipe, learner.network.config, learner.final_weights()
     name = recipe.name or run.path.resolve().name
     realism = _DEFAULT_REALISM * config.has_dial if recipe.realism is None else recipe.realism
-    tokenizer = Tokenizer(StoredModel.of(name, config, weights), learner.device)
+    tokenizer = Tokenizer.of(StoredModel.of(name, config, weights), learner.device)
     figures, pairs = validate(tokenizer, data.validation, lpips)
     training = {
         "recipe": end.recipe,

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Valida
 
 from vqtok.errors import UsageError, cause_of, first_problem, reading
 from vqtok.images.options import Filter
-from vqtok.models.config import Blocks, Kinds, LatentDim, Levels, ModelConfig, Widths
-from vqtok.storage.records import CodebookSize, Stride
+from vqtok.models.config import Blocks, Kinds, LatentDim, Levels, ModelConfig, NativeStride, Widths
+from vqtok.storage.records import CodebookSize
 from vqtok.training.defaults import STORED_QUANTIZERS, filled
 
 Count = Annotated[StrictInt, Field(ge=1, le=10**12)]
@@ -34,7 +34,7 @@ class Recipe(BaseModel):
     minutes: Amount | None = None
     seed: Annotated[StrictInt, Field(ge=0, lt=2**63)] = 0
 
-    stride: Stride | None = None
+    stride: NativeStride | None = None
     codebook_size: CodebookSize | None = None
     latent_dim: LatentDim | None = None
     encoder_widths: Widths | None = None

@@ -121,7 +121,7 @@ def _replace_index(
                 f"{folder}: another job has changed it meanwhile. Run the command again; what "
                 "has been encoded is kept."
             )
-    if writer.model.is_bundled and pack.index and pack.index.model != index.model:
+    if not writer.model.needs_copy and pack.index and pack.index.model != index.model:
         locations.remove([folder / MODEL_FILE])
     return _tidy(plan, files, listed)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.write import is_named_as_ours, read_stamp
 from vqtok.jobs.encode.files import open_folder
+from vqtok.jobs.encode.model import ChosenModel
 from vqtok.jobs.encode.pack import plan_pack
 from vqtok.jobs.encode.result import EncodeResult
 from vqtok.jobs.encode.settings import Settings
@@ -24,13 +25,16 @@ _EXAMPLES, _EXAMPLES_OF_A_SPLIT = 9, 3
 def preview(target: EncodeTarget, settings: Settings, result: EncodeResult) -> None:
     tally, shown, classes = Tally(), Counter[str | None](), tuple[str, ...]()
     if target.folder and target.layout == "pack":
-        plan, _ = plan_pack(target.folder, settings)
+        plan, writer = plan_pack(target.folder, settings)
+        model = writer.model
         scans, classes = plan.sources.scans, plan.classes
         result.units, result.units_to_read = len(plan.units), len(plan.todo())
     elif isinstance(target.folder, Path):
-        scans = open_folder(target.folder, target, settings, is_owner=False)[3].scans
+        model, _, _, sources = open_folder(target.folder, target, settings, is_owner=False)
+        scans = sources.scans
     else:
-        scans = [Scan(settings.paths, settings.selection)]
+        model, scans = ChosenModel(settings, None, None), [Scan(settings.paths, settings.selection)]
+    result.set_filter(model)
     for scan in scans:
         visit = Visit(tally.account, reads_pictures=bool(scan.selection.min_size))
         for sample in islice(scan.samples(visit), settings.request.limit):

@@ -44,8 +44,8 @@ class Encoder:
         network = BatchEncoder(
             tokenizer, QualitySample(tokenizer, settings.metrics, is_lone=self._is_lone)
         )
-        describe = tokenizer.describer(settings.options)
-        pipeline = Pipeline(settings.options, selection, settings.workers, total.is_large)
+        describe = tokenizer.describer(self._model.options)
+        pipeline = Pipeline(self._model.options, selection, settings.workers, total.is_large)
         for sample, reading, made in pipeline.run(samples, network, tokenizer.limits(), held):
             encoded = None
             if reading.picture and made:

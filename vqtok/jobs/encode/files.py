@@ -35,8 +35,8 @@ def open_folder(
     folder: Path, target: EncodeTarget, settings: Settings, *, is_owner: bool
 ) -> tuple[ChosenModel, Collection, TokenFolder, Sources]:
     request, found = settings.request, Collection.read(folder)
-    model = ChosenModel(settings.model, folder, found, settings.device, force=request.force)
-    wanted = model.record(target.layout, settings.options)
+    model = ChosenModel(settings, folder, found)
+    wanted = model.record(target.layout)
     if found:
         wanted.check_same(found, folder)
     store = TokenFolder(folder, wanted, is_recorded=bool(found), tidy=is_owner, force=request.force)
@@ -104,7 +104,7 @@ def fill_folder(
 
     team.first(finish)
     result.set_inputs(sources.scans, whole, whole.numbered_classes())
-    result.set_tokens(model.info, whole, team.gather(encoder.figures))
+    result.set_tokens(model, whole, team.gather(encoder.figures))
     result.dropped = len(orphans) if prunes else 0
     result.orphaned = len(orphans) - result.dropped + store.strays
 
@@ -120,7 +120,7 @@ def write_beside(
             "-o tokens/, or leave those options out."
         )
     scan = Scan(paths, replace(given, reads="pictures"))
-    model = ChosenModel(settings.model, None, None, settings.device, force=False)
+    model = ChosenModel(settings, None, None)
     samples = list(scan.samples())
     if len(samples) == 1 and samples[0].problem:
         raise VqtokError(samples[0].problem)
@@ -162,7 +162,7 @@ def write_beside(
     if len(paths) == 1 and not whole.images:
         raise VqtokError(next(iter(whole.failed)))
     result.set_inputs([scan], whole, [])
-    result.set_tokens(model.info, whole, team.gather(encoder.figures))
+    result.set_tokens(model, whole, team.gather(encoder.figures))
 
 
 def _results(

@@ -3,7 +3,6 @@
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vqtok.distributed import joined
 from vqtok.errors import UsageError
@@ -16,21 +15,20 @@ from vqtok.jobs.encode.settings import Request, Settings
 from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
+from vqtok.models.file import Precision
 from vqtok.sources.inputs import Inputs, input_paths
 from vqtok.sources.selection import Names, Selection, listed, table_places
 from vqtok.sources.total import Progress
 from vqtok.storage.locations import PathLike
 from vqtok.storage.lock import owning
 
-if TYPE_CHECKING:
-    from vqtok.tokenizer import Tokenizer
-
 
 def encode_files(
     inputs: Inputs,
     output: PathLike | None = None,
     *,
-    model: "ModelSpec | Tokenizer | None" = None,
+    model: ModelSpec | None = None,
+    precision: Precision = "auto",
     format: str | None = None,
     bare: bool = False,
     pack: bool = False,
@@ -39,7 +37,7 @@ def encode_files(
     append: bool = False,
     prune: bool = False,
     size: Size | None = None,
-    filter: Filter = "lanczos",
+    filter: Filter | None = None,
     buckets: bool = False,
     flip: bool = False,
     crops: int = 1,
@@ -68,7 +66,9 @@ def encode_files(
 
     With no `model`, an output that exists goes on with its own, and a new one gets `f8`.
     """
-    options = ReadOptions(size, filter, background, frame, max_pixels, buckets, flip, crops)
+    options = ReadOptions(
+        size, filter or "lanczos", background, frame, max_pixels, buckets, flip, crops
+    )
     request = Request(force, append, prune, part and (part[0], part[1]), shard_size, limit)
     given = Selection(
         listed(layout),
@@ -92,14 +92,23 @@ def encode_files(
     if limit and distributed:
         raise UsageError("--limit is for a trial in one process. Leave it out under torchrun.")
     settings = Settings(
-        paths, model, options, given, request, metrics, device, workers, on_progress
+        paths,
+        model,
+        precision,
+        options,
+        filter,
+        given,
+        request,
+        metrics,
+        device,
+        workers,
+        on_progress,
     )
     result, began = (
         EncodeResult(target.folder, dry_run=dry_run, part=request.part),
         time.monotonic(),
     )
     result.size, result.views = options.size, options.views
-    result.filter = options.filter if options.size else None
     if dry_run:
         preview(target, settings, result)
         return result

@@ -79,6 +79,8 @@ class QualitySample:
         self._metrics, self._count = metrics, 0
         self._price = _THRIFT * max(1.0, tokenizer.backend.decoding_cost)
         self._free = _LONE_PIXELS if is_lone else _FIRST_PIXELS
+        if not (is_lone or tokenizer.info.is_native):  # whose decoders take seconds for these
+            self._free = 0
         self._credit = 0.0
 
     def takes(self, pixels: int) -> bool:

@@ -22,8 +22,8 @@ from vqtok.tokens.pack import Pack
 
 def plan_pack(folder: Location, settings: Settings) -> tuple[Plan, PackWriter]:
     request, pack = settings.request, PackFolder(folder)
-    model = ChosenModel(settings.model, folder, pack.index, settings.device, force=request.force)
-    record = model.record("pack", settings.options)
+    model = ChosenModel(settings, folder, pack.index)
+    record = model.record("pack")
     if pack.index:
         record.check_same(pack.index, folder)
         if not request.force:
@@ -70,7 +70,7 @@ def make_pack(folder: Location, settings: Settings, team: Team, result: EncodeRe
     take(team.each(lambda: do(plan.todo((team.rank, team.size)))))
     tally, committed = team.first(finish)
     result.set_inputs(plan.sources.scans, tally, committed.classes)
-    result.set_tokens(writer.model.info, tally, team.gather(encoder.figures))
+    result.set_tokens(writer.model, tally, team.gather(encoder.figures))
     result.renamed, result.orphaned, result.dropped = (
         committed.renamed,
         committed.kept,

@@ -8,8 +8,8 @@ import numpy as np
 
 from vqtok.images.options import Filter, Size
 from vqtok.jobs.encode.encoder import Figures
+from vqtok.jobs.encode.model import ChosenModel
 from vqtok.jobs.tally import Tally
-from vqtok.models.file import ModelInfo
 from vqtok.sources.scan import Scan
 from vqtok.stats.summary import bits_per_pixel
 from vqtok.storage.locations import Location
@@ -87,7 +87,12 @@ class EncodeResult:
         self.notes, self.picture_fields = list(account.notes), dict(+account.picture_fields)
         self.field_files, self.without_row = account.field_files, account.without_row
 
-    def set_tokens(self, model: ModelInfo, tally: Tally, ranks: Sequence[Figures]) -> None:
+    def set_filter(self, model: ChosenModel) -> None:
+        self.filter = model.options.filter if self.size else None
+
+    def set_tokens(self, chosen: ChosenModel, tally: Tally, ranks: Sequence[Figures]) -> None:
+        self.set_filter(chosen)
+        model = chosen.info
         counts, size = tally.counts, model.config.codebook_size
         self.model, self.codebook_size, self.realism = model.name, size, model.realism
         self.encoded = min(tally.images, sum(rank.encoded for rank in ranks))

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from vqtok.errors import UsageError
-from vqtok.images.options import ReadOptions
+from vqtok.images.options import Filter, ReadOptions
 from vqtok.models.catalog import ModelSpec
+from vqtok.models.file import Precision
 from vqtok.sources.selection import Selection
 from vqtok.storage.locations import Location
-
-if TYPE_CHECKING:
-    from vqtok.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,10 @@ class Request:
 
 class Settings(NamedTuple):
     paths: list[Location]
-    model: "ModelSpec | Tokenizer | None"
-    options: ReadOptions
+    model: ModelSpec | None
+    precision: Precision
+    options: ReadOptions  # before the model has had its say
+    filter: Filter | None
     selection: Selection  # as it was given
     request: Request
     metrics: bool | None

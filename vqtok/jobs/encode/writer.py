@@ -35,7 +35,7 @@ class PackWriter:
             self._write(manifest.file, manifest.to_json().encode())
 
     def copy_model(self, *, force: bool = False) -> None:
-        if not self.model.is_bundled and (force or not (self.folder / MODEL_FILE).exists()):
+        if self.model.needs_copy and (force or not (self.folder / MODEL_FILE).exists()):
             self._write(MODEL_FILE, self.model.tokenizer.to_bytes())
 
     def _begin(self) -> None:
