@@ -16,6 +16,7 @@ from conftest import (
     files_in,
     photo,
     picture_bytes,
+    pictures_at,
     samples_of,
     save_photo,
     tar_bytes,
@@ -141,7 +142,10 @@ def test_what_a_rerun_replaces_or_updates_is_in_its_summary(cli, layout):
     cli.ok(*line)
     write_files("p", {"000.png": picture_bytes(9), "001.txt": "new"})
     summary = cli.ok(*line)
-    assert "1 replaced" in summary and "1 stored sample with a new caption" in summary
+    assert (
+        "1 replaced" in summary
+        and "1 stored sample with a caption, label or field changed" in summary
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -221,3 +225,47 @@ def test_ranks_are_refused_together_and_say_so_once(cli):
     line = ("-m", "vqtok", "encode", "dogs", "-o", "k", "--pack", "--shard-size", 1)
     assert torchrun(*line, status=1).count("error: k: was made from other inputs") == 1
     assert samples_of("k") == before
+
+
+@pytest.mark.parametrize("first", ["train", "val"])
+@pytest.mark.parametrize(
+    "later", [["m"], ["m/train", "m/val"], ["m", "--layout", "{split}/{label}/*"]]
+)
+def test_a_split_that_was_stored_alone_joins_its_siblings(cli, first, later):
+    names = [f"{split}/{label}/1.png" for split in ("train", "val") for label in ("cat", "dog")]
+    write_files("m", pictures_at(*names))
+    cli.ok("encode", f"m/{first}", "-o", "pack", "--pack")
+    assert cli.json("encode", *later, "-o", "pack", "--pack")["encoded"] == 2
+    assert cli.json("encode", f"m/{first}", "-o", "pack", "--pack", "--append")["updated"] == 0
+    for split in ("train", "validation"):
+        assert sorted(sample["label"] for sample in vqtok.TokenDataset("pack", split=split)) == [
+            0,
+            1,
+        ]
+
+
+def test_a_lone_validation_folder_does_not_become_training_data(cli):
+    write_files("m", pictures_at("train/1.png", "val/2.png"))
+    cli.ok("encode", "m/val", "-o", "pack", "--pack")
+    assert "Give m/val again" in cli.refuses(
+        "encode", "m/train", "-o", "pack", "--pack", "--append", status=2
+    )
+
+
+def test_the_folder_above_two_inputs_does_not_erase_their_captions(cli):
+    write_files("k", pictures_at("a/1.png", "b/2.png"))
+    for name, picture in (("a", 1), ("b", 2)):
+        Path(f"{name}.csv").write_text(f"file_name,caption\n{picture}.png,{name}\n")
+        cli.ok("encode", f"k/{name}", "-o", "pack", "--pack", "--append", "--table", f"{name}.csv")
+    before, line = captions("pack"), ("encode", "k", "-o", "pack", "--pack")
+    assert "different options" in cli.refuses(*line, status=2)
+    cli.ok(*line, "--table", "a.csv", "--table", "b.csv")
+    cli.ok(*line)
+    assert captions("pack") == before
+
+
+def test_a_renamed_picture_is_not_lost(cli):
+    write_files("r", pictures_at("1.png", "2.png"))
+    cli.ok("encode", "r", "-o", "pack", "--pack")
+    Path("r/1.png").rename("r/9.png")
+    assert cli.json("encode", "r", "-o", "pack", "--pack")["renamed"] == 1

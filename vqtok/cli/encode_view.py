@@ -64,7 +64,9 @@ def _show_meaning(result: "EncodeResult") -> None:
         say("  layout: none, so no labels or splits; if the paths hold them, pass --layout")
     parts = [f"{result.captioned:,} with a caption"]
     if result.labelled:
-        classes = f" in {len(result.classes):,} classes" if result.classes else ""
+        classes = (
+            f" in {counted(len(result.classes), 'class', 'classes')}" if result.classes else ""
+        )
         parts.append(f"{result.labelled:,} with a label{classes}")
     if result.without_row:
         parts.append(f"{result.without_row:,} without a row in a table")
@@ -76,13 +78,13 @@ def _show_meaning(result: "EncodeResult") -> None:
         say(f"  classes: {named(result.classes)}")
     if result.splits:
         lacking = result.unlabelled_splits
-        unlabelled = f"; no labels in {named(lacking)}" if lacking else ""
+        unlabelled = f"; no labels in {named(lacking)}" if lacking and result.labelled else ""
         say(f"  splits: {listed(result.splits)}{unlabelled}")
 
 
 def _show_changes(result: "EncodeResult") -> None:
     changes = {
-        "with a new caption, label or field": result.updated,
+        "with a caption, label or field changed or removed": result.updated,
         "renamed, whose image has been moved": result.renamed,
         "kept, whose image is not among the inputs": result.orphaned,
         "dropped, whose image is gone from the inputs": result.dropped,

@@ -95,8 +95,8 @@ def tolerance(max_failures: int, failed_inputs: int) -> int:
     return 0 if failed_inputs else max_failures
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def job_summary(done: int, verb: str, result: "EncodeResult | DecodeResult") -> str:

@@ -72,12 +72,13 @@ class Reader:
     ) -> None:
         with_fields = selection.reads != "pictures"
         self.listings = list(list_inputs(paths, prefixes, output, with_fields=with_fields))
-        self.selection, self.tables, self._prefixes = selection, Tables(selection), prefixes
+        self.selection, self.tables = selection, Tables(selection)
         self.containers = [
             Entry(listing, member, True)
             for listing in self.listings
             for member in listing.contents.containers
         ]
+        self._own_prefixes = {entry.place: prefixes(at(entry.place)) for entry in self.containers}
         self.loose = sum(len(listing.contents.pictures) for listing in self.listings)
         self.claimed: set[str] = set()  # loose files that a parquet file yields
         self._inputs = [Path(os.path.abspath(str(path))) for path in paths]
@@ -150,7 +151,7 @@ class Reader:
     def prefixes(self, container: Entry) -> tuple[str, str]:
         """Of its samples' names, and of their paths as the layout sees them."""
         listing, path = container.listing, f"{container.layout_path}/"
-        if (own := None if listing.is_archive else self._prefixes(at(container.place))) is None:
+        if (own := None if listing.is_archive else self._own_prefixes[container.place]) is None:
             # It keeps its extension as a folder name, so it cannot clash with a real folder.
             return f"{listing.sample_name(container.member)}/", path
         # One that was given alone is to a layout as a folder would be, unless its name says more.

@@ -107,9 +107,7 @@ class Scan:
         listing, prefix = entry.listing, entry.listing.layout_prefix
         if entry.is_container:
             prefix = self._reader.prefixes(entry)[1]
-        options = replace(
-            self.selection, layout=None, tables=None, inferred=(), infers_classes=True
-        )
+        options = replace(self.selection.stated, layout=None, tables=None)
         rules = (options, self.selection.tables == (), self.is_inferred, listing.skips_ours)
         tables = [table.place for table in self._reader.tables.over(entry.place)]
         return (rules, prefix, self.layout.under(prefix)), tables

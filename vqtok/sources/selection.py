@@ -44,6 +44,11 @@ class Selection:
         return replace(replace(recorded, **given), inferred=recorded.inferred)
 
     @property
+    def stated(self) -> "Selection":
+        """Without what was inferred."""
+        return replace(self, inferred=(), infers_classes=True)
+
+    @property
     def stored_fields(self) -> tuple[str, ...]:
         fields = self.inherited if self.fields is None else self.fields
         return (*(fields or ()), *(["json"] if self.store_json else []))

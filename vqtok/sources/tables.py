@@ -287,8 +287,8 @@ def _stem(path: str) -> str:
 
 
 def _ways_out(table: Table) -> str:
-    ignore = " To leave it unread, pass --table none." if table.origin == "found" else ""
-    return f"or name the column of pictures with --image-field.{ignore}"
+    ignore = "pass --table none" if table.origin == "found" else "give --table without it, or none"
+    return f"or name the column of pictures with --image-field. To leave it unread, {ignore}."
 
 
 def _blob(text: str) -> bytes:

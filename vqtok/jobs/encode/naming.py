@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
-from vqtok.errors import VqtokError
+from vqtok.errors import UsageError, VqtokError
 from vqtok.images.read import digest_of
 from vqtok.jobs.encode.settings import Request
 from vqtok.sources.folders import Prefix, is_container, root_of, roots_of
 from vqtok.sources.inputs import parts_of, walk
+from vqtok.sources.labels import SPLIT_WORDS
 from vqtok.sources.layout import is_split_file
 from vqtok.sources.recorded import record_of, with_recorded
 from vqtok.sources.sample import Sample, load
@@ -87,12 +89,14 @@ def scan_inputs(
         else roots[root]
         for root in roots
     }
-    used = set()
+    if not any(found.values()) and request.append and record and record.has_hashed_splits:
+        _check_no_split_is_hidden(roots, known, stored.folder)
+    used: dict[str, InputRecord] = {}  # the stored inputs that these are, or hold
 
     def prefix_of(path: Location) -> Prefix | None:
         if known and (key := _key(path)) in known:
-            used.add(key)
-            return Prefix(known[key].prefix, known[key].layout_prefix)
+            one = used[key] = _seen_from(path, known[key], roots, prefixes, given)
+            return Prefix(one.prefix, one.layout_prefix)
         return prefixes.get(path)
 
     groups = defaultdict[Selection, list[Location]](list)
@@ -107,20 +111,30 @@ def scan_inputs(
     for selection, group in groups.items():
         mine = {path for root in group for path in members[root]}
         mine_in_order = [path for path in paths if path in mine]
+        used.clear()
         scan = Scan(mine_in_order, selection, stored.folder, prefixes=prefix_of, given=given)
         scans.append(scan)
         options = record_of(scan, stored.folder)
+        for key, one in used.items():
+            own_options = _selection(given, one, stored, request.append)
+            if one.selection is not None and own_options.stated != selection.stated:
+                raise UsageError(
+                    f"{scan.origin}: holds inputs that {stored.folder} has stored with different "
+                    "options, such as --table. Name each of those inputs, or give the options "
+                    "for all."
+                )
+            records[key] = one.model_copy(update={"selection": options})
         records |= {
             _key(root): InputRecord(
                 prefix=prefixes[root].name, layout_prefix=prefixes[root].layout, selection=options
             )
             for root in group
+            if _key(root) not in used
         }
     moved = [one for root, one in found.items() if _key(root) not in known]
     others = {
-        k: one for k, one in known.items() if k not in used and not any(one is m for m in moved)
+        k: one for k, one in known.items() if k not in records and not any(one is m for m in moved)
     }
-    records = {key: known[key] for key in used} | records
     return Sources(scans, records, others, tuple(strangers), is_known)
 
 
@@ -143,6 +157,45 @@ def _recorded(root: Location, known: dict[str, InputRecord]) -> InputRecord | No
             prefixes = {"prefix": one.prefix + below, "layout_prefix": one.layout_prefix + below}
             return one.model_copy(update=prefixes) if below else one
     return None
+
+
+def _seen_from(
+    path: Location,
+    one: InputRecord,
+    roots: dict[Location, Prefix],
+    prefixes: dict[Location, Prefix],
+    given: Selection,
+) -> InputRecord:
+    """A stored folder's own name starts to count where it is a split among others, or where a
+    new --layout describes the folder above it. Its samples keep their names.
+    """
+    if one.layout_prefix or not path.is_dir():
+        return one
+    stated = tuple((one.selection or {}).get("layout", ())) or None
+    has_new_layout = given.layout not in (None, stated)
+    is_split = is_split_file(path.name) and (has_new_layout or stated is None)
+    parts = parts_of(path)
+    if path in roots:
+        layout = roots[path].layout if is_split else ""
+    elif is_split or has_new_layout:
+        root = next(root for root in roots if parts[: len(parts_of(root))] == parts_of(root))
+        layout = prefixes[root].layout + "".join(f"{p}/" for p in parts[len(parts_of(root)) :])
+    else:
+        return one
+    return one.model_copy(update={"layout_prefix": layout})
+
+
+def _check_no_split_is_hidden(
+    roots: dict[Location, Prefix], known: dict[str, InputRecord], folder: Location
+) -> None:
+    """A lone val/ is stored as a whole data set, most of which counts as training data."""
+    held_out = [word for word, split in SPLIT_WORDS.items() if split != "train"]
+    for root, word in product(filter(lambda root: is_split_file(root.name), roots), held_out):
+        if (one := known.get(_key(sibling := root.parent / word))) and not one.layout_prefix:
+            raise UsageError(
+                f"{folder}: holds {sibling} without its split, so its pictures would be trained "
+                f"on. Give {sibling} again, together with {root}."
+            )
 
 
 def _recognised(

@@ -1,7 +1,7 @@
 """Plan: comparing the inputs' units with a pack. All of a rerun's policy is here."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import NoReturn
@@ -9,12 +9,14 @@ from typing import NoReturn
 import numpy as np
 
 from vqtok.errors import VqtokError
+from vqtok.images.read import digest_of
 from vqtok.jobs.encode.manifest import MANIFEST_FILE, Manifest, NameRanges, PackIndex
 from vqtok.jobs.encode.naming import Sources
 from vqtok.jobs.encode.settings import Request
 from vqtok.jobs.encode.stored import StoredSamples
 from vqtok.jobs.encode.units import Assignment, Unit, list_units, share_of
 from vqtok.jobs.tally import Tally
+from vqtok.sources.entries import Entry
 from vqtok.sources.sample import is_hidden
 from vqtok.storage.locations import Location, files_in, read
 from vqtok.storage.remote import at_once
@@ -198,14 +200,26 @@ class Plan:
             within, is_gone = NameRanges(containers), ~self._has_loose_namesake()
             for manifest, span in stored.rows:
                 is_gone[span.start : span.stop] &= not within.overlap(manifest.names)
-            rows = np.flatnonzero(is_gone)
+            rows = self._not_renamed(np.flatnonzero(is_gone))
         else:
             return
         if len(rows):
             self.refuse_to_lose(rows)
 
+    def _not_renamed(self, rows: np.ndarray) -> np.ndarray:
+        """Of stored samples, those that no loose picture with a new file name is a copy of."""
+        index, left = self.stored.index, set(rows.tolist())
+        for entry in self._loose():
+            if left and not index.near(entry.listing.names[entry.member]):
+                with suppress(VqtokError):  # it is named when it is read
+                    data = entry.listing.read(entry.member, entry.listing.size(entry.member))
+                    left.discard(index.with_digest(digest_of(data)))
+        return np.array(sorted(left), int)
+
+    def _loose(self) -> Iterator[Entry]:
+        return (e for unit in self.open_units if not unit.is_container for e in unit.entries)
+
     def _has_loose_namesake(self) -> np.ndarray:
         """For each stored sample, whether a loose picture has its file name, as if moved."""
-        loose = (e for unit in self.open_units if not unit.is_container for e in unit.entries)
-        present = np.fromiter((hash(e.listing.names[e.member]) for e in loose), np.int64)
+        present = np.fromiter((hash(e.listing.names[e.member]) for e in self._loose()), np.int64)
         return np.isin(self.stored.index.keys[FILE_NAME, : self.stored.committed], present)
