@@ -233,6 +233,7 @@ class Cli:
 def _isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("VQTOK_MODEL", raising=False)
+    monkeypatch.setenv("VQTOK_CACHE", str(tmp_path / "cache"))
     if not request.node.get_closest_marker("cuda"):
         # `auto` is the CPU, here and in child processes, also where there is a GPU.
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

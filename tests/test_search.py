@@ -19,7 +19,7 @@ def brute_force(latents, codebook):
 
 @given(
     size=st.integers(1, 3000),
-    dim=st.integers(1, 12),
+    dim=st.integers(1, 24),
     scale=st.sampled_from([1e-5, 1.0, 1e4]),
     offset=st.sampled_from([0.0, 100.0]),
     seed=st.integers(0, 1000),
@@ -42,7 +42,7 @@ def test_near_ties_that_the_expanded_distance_misorders():
 def test_ties_go_to_the_lowest_index_for_any_chunk_size(monkeypatch):
     codebook = torch.randint(-2, 3, (2000, 3)).float()
     latents = torch.randint(-4, 5, (300, 3)) / 2
-    monkeypatch.setattr(search, "_PRUNED_CHUNK_VALUES", 256 * 7)
+    monkeypatch.setattr(search, "_CHUNK_VALUES", 256 * 7)
     monkeypatch.setattr(search, "_MOST_PENDING_CANDIDATES", 5)
     assert CodeSearch(codebook)(latents).equal(brute_force(latents, codebook))
 

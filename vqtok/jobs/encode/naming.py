@@ -16,6 +16,7 @@ from vqtok.sources.folders import Prefix, is_container, root_of, roots_of
 from vqtok.sources.inputs import parts_of, walk
 from vqtok.sources.labels import SPLIT_WORDS
 from vqtok.sources.layout import is_split_file
+from vqtok.sources.names import container_suffix
 from vqtok.sources.recorded import record_of, with_recorded
 from vqtok.sources.sample import Sample, load
 from vqtok.sources.scan import Scan
@@ -169,7 +170,7 @@ def _seen_from(
     """A stored folder's own name starts to count where it is a split among others, or where a
     new --layout describes the folder above it. Its samples keep their names.
     """
-    if one.layout_prefix or not path.is_dir():
+    if one.layout_prefix or container_suffix(path.name):
         return one
     stated = tuple((one.selection or {}).get("layout", ())) or None
     has_new_layout = given.layout not in (None, stated)
