@@ -64,11 +64,13 @@ def reader(images, folder):
     data = jpeg(mosaic(images, 4000, 3000))
 
     def pillow():
-        return ImageOps.fit(Image.open(io.BytesIO(data)), (256, 256), Image.Resampling.LANCZOS)
+        image = Image.open(io.BytesIO(data))
+        image.draft("RGB", (512, 512))  # the decoder then scales it down, as vqtok's does
+        return ImageOps.fit(image, (256, 256), Image.Resampling.LANCZOS)
 
     ours, theirs = seconds(lambda: vqtok.read_image(data, size=256)), seconds(pillow)
     return (
-        f"A 12 MP JPEG to 256×256: {1000 * ours:.0f} ms; Pillow's open and resize: "
+        f"A 12 MP JPEG to 256×256: {1000 * ours:.0f} ms; Pillow's draft and resize: "
         f"{1000 * theirs:.0f} ms; ratio {theirs / ours:.1f}\n"
     )
 

@@ -10,6 +10,7 @@ from diffusers import VQModel
 
 import vqtok
 from vqtok.models.autoencoder import to_unit_range
+from vqtok.models.probe import choose_device
 
 MODELS = ("f8-v2", "f8-v1")
 
@@ -17,8 +18,12 @@ MODELS = ("f8-v2", "f8-v1")
 @torch.no_grad()
 def peer(images, folder):
     """A CPU gets one photo at a time in fp32. A GPU gets batches of 256×256, the peer's in bf16."""
-    tokenizers = [vqtok.load(name) for name in MODELS]
-    device = tokenizers[0].device
+    tokenizers = {
+        f"`{name}`, {precision}": vqtok.load(name, precision=precision)
+        for name in MODELS
+        for precision in ("auto", "fp32", "bf16")
+    }
+    device = choose_device()
     dtype, on_gpu = (torch.bfloat16, True) if device.type == "cuda" else (torch.float32, False)
     model = VQModel(
         down_block_types=("DownEncoderBlock2D",) * 4,
@@ -58,13 +63,18 @@ def peer(images, folder):
         )
         return [seconds(call, 3) / len(images) for call in calls]
 
-    times = {tokenizer.name: ours(tokenizer) for tokenizer in tokenizers}
-    times["VQModel"] = theirs = [seconds(f, 3) / len(pixels) for f in (peer_encode, peer_decode)]
+    times = {name: ours(tokenizer) for name, tokenizer in tokenizers.items()}
+    theirs = [seconds(f, 3) / len(pixels) for f in (peer_encode, peer_decode)]
+    times[f"`VQModel`, {'bf16' if on_gpu else 'fp32'}"] = theirs
+    if not on_gpu:
+        torch.nn.Module.to(model, torch.bfloat16)
+        pixels = pixels.bfloat16()
+        times["`VQModel`, bf16"] = [seconds(f, 1) for f in (peer_encode, peer_decode)]
     rows = []
     for name, own in times.items():
         cells = [f"{1 / t:,.0f} a second" if on_gpu else f"{1000 * t:,.0f} ms" for t in own]
         ratios = [f"{slow / fast:,.1f}×" for slow, fast in zip(theirs, own, strict=True)]
-        rows.append([f"`{name}`", cells[0], ratios[0], cells[1], ratios[1]])
+        rows.append([name, cells[0], ratios[0], cells[1], ratios[1]])
     return table(["Model", "Encode", "Ratio", "Decode", "Ratio"], rows)
 
 
@@ -91,6 +101,25 @@ def search(images, folder):
     return table(["Search", "ms", "Against vqtok"], rows)
 
 
+def plain(images, folder):
+    """f8-v2 on a CPU whose torch has no oneDNN, as on Apple silicon."""
+    tokenizer, rows = vqtok.load("f8-v2", "cpu", precision="fp32"), []
+    small = np.stack(list(random_crops(images, 256, 32, 32)))
+    tokens = tokenizer.encode(images[0])
+    for has_onednn in (True, False):
+        torch.backends.mkldnn.enabled = has_onednn
+        calls = (
+            lambda: tokenizer.encode(images[0]),
+            lambda: tokenizer.encode_pixels(small),
+            lambda: tokenizer.decode(tokens),
+        )
+        rows.append(
+            ["On" if has_onednn else "Off", *(f"{1000 * seconds(f):.0f} ms" for f in calls)]
+        )
+    torch.backends.mkldnn.enabled = True
+    return table(["oneDNN", "Encode a photo", "Encode 256 of 32×32", "Decode a photo"], rows)
+
+
 def stats(images, folder):
     """`measure` on an array, loading of the model included, against a round trip in memory."""
     rows = []
@@ -108,4 +137,4 @@ def stats(images, folder):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, peer, search, stats)
+    run_parts(__doc__, peer, search, plain, stats)

@@ -25,7 +25,7 @@ def pictures_of(name):
 @pytest.mark.parametrize("stored", [".npy", ".safetensors", ".pack"])
 def test_stored_tokens_decode_to_their_picture(name, stored):
     for realism, expected in pictures_of(name).items():
-        vqtok.decode_files(GOLDEN / f"{name}{stored}", "out/", realism=realism)
+        vqtok.decode_files(GOLDEN / f"{name}{stored}", "out/", realism=realism, precision="fp32")
         (picture,) = Path("out").iterdir()
         assert np.abs(np.array(Image.open(expected), int) - Image.open(picture)).max() <= 1
 

@@ -65,7 +65,7 @@ def test_onnx_gives_torchs_results_on_sizes_that_the_export_never_saw(
     encoder, decoder = (
         onnxruntime.InferenceSession(f"onnx/{part}coder.onnx") for part in ("en", "de")
     )
-    tokenizer = vqtok.load(model)
+    tokenizer = vqtok.load(model, precision="fp32")
     assert encoder.get_modelmeta().custom_metadata_map["fingerprint"] == tokenizer.fingerprint
     for count, width, height in ((1, 1, 1), (3, 64, 64), (1, 203, 77), (2, 7, 90)):
         pixels = np.stack([photo(width, height, seed) for seed in range(count)]).transpose(

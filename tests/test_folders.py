@@ -154,7 +154,7 @@ def test_quality_comes_from_a_fixed_sample(tiny_run):
         vqtok.encode_files("many.npy", name, model=tiny_run, pack=True, metrics=metrics)
         for name, metrics in (("a", None), ("b", None), ("c", True))
     )
-    assert 0 < a.measured < 30 and (everything.measured, a.psnr) == (300, b.psnr)
+    assert a.measured == 3 and (everything.measured, a.psnr) == (300, b.psnr)
 
 
 def test_two_ranks_write_what_one_process_does(cli, photos):

@@ -21,6 +21,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import vqtok
+from vqtok.models import probe
 from vqtok.nn import vqgan
 
 LAYOUTS = {
@@ -92,10 +93,9 @@ def grey():
 
 
 @pytest.fixture(autouse=True)
-def _small_photo(monkeypatch, tmp_path_factory):
-    """The built-in one would take most of these tests' time."""
-    small = save_photo(tmp_path_factory.getbasetemp() / "small.png", 16, 16)
-    monkeypatch.setattr("vqtok.jobs.importing._PHOTO", small)
+def _small_photo(monkeypatch):
+    """The whole one would take most of these tests' time."""
+    monkeypatch.setattr(probe, "photo", lambda side=16, whole=probe.photo: whole(side))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -200,7 +200,6 @@ def test_an_output_never_mixes_precisions(cli, llamagen):
         vqtok.encode_files("photos", "exact", pack=True, model=model)
     exact, fast = (vqtok.TokenDataset(pack)[0]["tokens"] for pack in ("exact", "fast"))
     assert (exact == fast).float().mean() > 0.7
-    assert "bf16" in cli.refuses("encode", "photos/0.png", "--precision", "bf16", status=2)
 
 
 @pytest.mark.parametrize("kind", ["llamagen", "mine"])

@@ -50,9 +50,10 @@ def test_a_rerun_at_another_realism_keeps_no_stale_picture(cli):
 
 @pytest.mark.parametrize("values", [1 << 12, 1 << 17])
 def test_working_in_pieces_changes_no_result(f8, monkeypatch, values):
+    monkeypatch.setattr(f8, "precision", "fp32")
     pixels = np.stack([photo(72, 88, seed) for seed in range(3)])
     grids, decoded = f8.round_trip(pixels, 1)
-    monkeypatch.setattr(pieces, "_PIECE_VALUES", values)
+    monkeypatch.setattr(pieces, "_BAND_BYTES", values)
     assert np.array_equal(f8.encode_pixels(pixels), grids)
     assert np.abs(f8.decode_grids(grids, 72, 88, 1).astype(int) - decoded).max() <= 1
 

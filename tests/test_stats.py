@@ -22,7 +22,7 @@ def photos():
 
 
 def test_psnr_agrees_with_scikit_image_on_decoded_files(cli, photos):
-    encoded = cli.json("encode", "photos", "-o", "tokens")
+    encoded = cli.json("encode", "photos", "-o", "tokens", "--metrics")
     cli.ok("decode", "tokens", "-o", "out")
     pairs = [[np.asarray(Image.open(f"{f}/{n}.png")) for f in ("photos", "out")] for n in range(3)]
     expected = np.mean([peak_signal_noise_ratio(*pair) for pair in pairs])

@@ -39,12 +39,12 @@ def test_saved_indices_decode_to_the_forward_pass(f8):
     f8.encode(pixels).save("t.npy")
     decoded, quantized = f8.network(to_unit_range(torch.from_numpy(pixels[None])), f8.realism)
     assert np.array_equal(np.load("t.npy", mmap_mode="r"), quantized.indices[0])
-    assert np.array_equal(f8.decode("t.npy"), to_levels(decoded)[0])
+    assert np.array_equal(vqtok.load(f8, precision="fp32").decode("t.npy"), to_levels(decoded)[0])
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_tiles_leave_no_seams(model):
-    tokenizer = vqtok.load(model, "cpu")
+    tokenizer = vqtok.load(model, "cpu", precision="fp32")
     pixels = photo(333, 301)
     whole = tokenizer.encode(pixels)
     picture = np.asarray(tokenizer.decode(whole), int)

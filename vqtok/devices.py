@@ -10,25 +10,27 @@ if TYPE_CHECKING:
     import torch
 
 
-def parse_device(name: str) -> tuple[str, int]:
-    """Its kind and index. Under torchrun each rank takes its own GPU."""
+def parse_device(name: str) -> tuple[str, int | None]:
+    """Its kind, and its index if it has one."""
     kind, _, number = name.lower().partition(":")
     if kind not in ("auto", "cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UsageError(f"--device {name}: unknown device. Use auto, cpu, cuda, cuda:N or mps.")
-    local_rank = os.environ.get("LOCAL_RANK", "0") if is_launched() else "0"
-    return kind, int(number or local_rank)
+    return kind, int(number) if number else None
 
 
-def resolve_device(name: "str | torch.device" = "auto") -> "torch.device":
-    """`auto` is CUDA if there is any, else the CPU."""
+def resolve_device(name: "str | torch.device") -> "torch.device":
+    """`cuda` is torch's current GPU, or under torchrun each rank's own."""
     import torch  # not at the top, so that a mistyped name is refused at once
 
     kind, index = parse_device(str(name))
-    if kind == "auto":
-        kind = "cuda" if torch.cuda.is_available() else "cpu"
-    if kind == "cpu":
+    if kind in ("auto", "cpu"):
         return torch.device("cpu")
     count = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    if index is None:
+        index = 0  # a launcher may show each rank only its own
+        if kind == "cuda" and count > 1:
+            has_rank = is_launched() and "LOCAL_RANK" in os.environ
+            index = int(os.environ["LOCAL_RANK"]) if has_rank else torch.cuda.current_device()
     if index >= count:
         raise VqtokError(
             f"--device {name}: not available; this torch sees {count} such devices. "

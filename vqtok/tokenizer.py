@@ -14,19 +14,34 @@ from PIL import Image
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from vqtok.devices import resolve_device
 from vqtok.errors import UsageError, VqtokError, damaged, first_problem
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
 from vqtok.limits import MAX_PIXELS, check_pixels, check_whole
 from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
-from vqtok.models.backend import Backend, summary_of
-from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, find_model, name_of, wrong_model
+from vqtok.models.backend import Backend, Summary
+from vqtok.models.catalog import (
+    DEFAULT_MODEL,
+    ModelSpec,
+    find_model,
+    is_bundled,
+    name_of,
+    wrong_model,
+)
 from vqtok.models.config import ModelConfig, VqganConfig, WrappedConfig
 from vqtok.models.factory import Factory
-from vqtok.models.file import ModelInfo, Precision, StoredModel, options_for, read_model, weights_of
+from vqtok.models.file import (
+    ModelInfo,
+    Precision,
+    StoredModel,
+    check_precision,
+    options_for,
+    read_model,
+    weights_of,
+)
 from vqtok.models.native import Native
+from vqtok.models.probe import choose_device
 from vqtok.models.vqgan import VqganBackend
 from vqtok.models.wrapped import Wrapped
 from vqtok.storage.atomic import check_output, write_bytes
@@ -56,13 +71,13 @@ def load(
         except ValueError as error:
             raise damaged(found, str(error)) from error
     elif isinstance(found, Factory):
-        tokenizer = found.tokenizer.to(resolve_device(device))
+        tokenizer = found.tokenizer.to(choose_device(device))
     elif isinstance(found, Tokenizer):
         tokenizer = found
     else:
         raise UsageError(f"A {type(found).__name__} is not a model. Pass vqtok.wrap(module, …).")
     if precision not in ("auto", tokenizer.precision):
-        tokenizer.info.check_precision(precision)
+        check_precision(precision)
         tokenizer = copy(tokenizer)  # which shares the weights
         tokenizer.precision = precision
     return tokenizer
@@ -95,7 +110,7 @@ class Tokenizer(nn.Module):
     Inside another module it follows that one's device, but stays frozen and in fp32.
     """
 
-    _known: dict[str, Tensor]  # summaries of the weights that `_info` describes
+    _known: Summary  # of the weights that `_info` describes
 
     def __init__(self, backend: Backend, info: ModelInfo, path: Path | None = None) -> None:
         super().__init__()
@@ -106,7 +121,6 @@ class Tokenizer(nn.Module):
         self.precision: Precision = "auto"
         self._remember(info)
         self.eval()
-        tiled.keep_freed_memory()
 
     @classmethod
     def of(
@@ -117,11 +131,11 @@ class Tokenizer(nn.Module):
         backend: Backend
         with torch.inference_mode(False):
             if isinstance(config, ModelConfig):
-                backend = Native(name, config, model.weights)
+                backend = Native(config, model.weights, name, is_bundled=is_bundled(model.info))
             else:
                 assert isinstance(config, VqganConfig)
                 backend = VqganBackend(name, config, model.weights)
-            backend.network.to(resolve_device(device))
+            backend.network.to(choose_device(device))
         return cls(backend, model.info, path)
 
     def __repr__(self) -> str:
@@ -316,6 +330,9 @@ class Tokenizer(nn.Module):
             )
         return self.network
 
+    def decoding_precision(self, realism: float | None = None) -> str:
+        return self.backend.decoding_precision(self.realism_for(realism), self.precision)
+
     def realism_for(self, asked: float | None) -> float:
         return self._info.realism_for(asked)
 
@@ -336,7 +353,6 @@ class Tokenizer(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(0, dtype=torch.float32, device=self.device)).device
         self.network.to(device)
-        self._known = {name: values.to(device) for name, values in self._known.items()}
         return self
 
     def _decode(self, grids: Tensor, size: tuple[int, int], realism: float | None) -> Tensor:
@@ -348,21 +364,14 @@ class Tokenizer(nn.Module):
         return name_of(self._true_info(with_decoder=False))
 
     def _true_info(self, *, with_decoder: bool) -> ModelInfo:
-        """Weights are compared rather than watched, since edits through `.data` leave no mark."""
-        tensors = self.backend.tensors()
-        is_same = tensors.keys() == self._known.keys() and all(
-            self._known[name].to(values.device).equal(summary_of(values))
-            for name, values in tensors.items()
-            if with_decoder or not name.startswith("decoder.")
-        )
-        if not is_same:
+        if not self._known.fits(self.backend.tensors(), () if with_decoder else "decoder."):
             self._remember(self.backend.describe(self._info))
             self.path = None
         return self._info
 
     def _remember(self, info: ModelInfo) -> None:
         self._info = info
-        self._known = {name: summary_of(values) for name, values in self.backend.tensors().items()}
+        self._known = Summary(self.backend.tensors())
 
 
 def _round_to_levels(pixels: Tensor, value_range: tuple[float, float] | None) -> Tensor:

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -53,6 +53,7 @@ class Workers:
         self._count, self._preload = count, preload
         self._thread = ThreadPoolExecutor(1)
         self._processes: Any = None
+        self._lifeline: tuple[Any, ...] = ()  # a pipe, which workers see close when we end
         # The processes' first task. It fails where a sandbox hides the trays from them.
         self._trial: Future[Any] | None = None
         self._thread_goes_first = count is None
@@ -73,6 +74,8 @@ class Workers:
             if self._processes:
                 self._processes.shutdown(kill_workers=bool(self._running))
             self._trays.close()
+            for end in self._lifeline:
+                end.close()
 
     @property
     def backlog(self) -> int:
@@ -129,7 +132,8 @@ class Workers:
         """Where the system has no room for processes, the thread does the work."""
         try:
             self._start_processes()
-        except (OSError, UnboundLocalError):  # loky's own error, when it cannot open a pipe
+        # The last two are loky's, when it has no semaphores or cannot open a pipe.
+        except (OSError, NotImplementedError, UnboundLocalError):
             for process in multiprocessing.active_children():
                 if process.name.startswith("Loky"):
                     process.terminate()
@@ -138,10 +142,11 @@ class Workers:
     def _start_processes(self) -> None:
         import loky
 
+        self._lifeline = multiprocessing.Pipe(duplex=False)
         self._processes = loky.ProcessPoolExecutor(
             self._count,
             initializer=_prepare,
-            initargs=(os.getpid(), self._preload),
+            initargs=(self._lifeline[0], self._preload),
             env=_ENVIRONMENT,
         )
         with _interrupts_held():
@@ -161,17 +166,17 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _prepare(parent: int, preload: str) -> None:
+def _prepare(lifeline: Any, preload: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the main process to answer
     if hasattr(os, "nice"):
         os.nice(5)  # every result passes through the main process, so that goes first
     warnings.filterwarnings("ignore", module=r"PIL\.")
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
     import_module(preload)
 
 
-def _end_with(parent: int) -> None:
+def _end_with(lifeline: Any) -> None:
     """A job that is killed cannot stop its workers."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    with suppress(EOFError, OSError):
+        lifeline.recv()
     os._exit(1)

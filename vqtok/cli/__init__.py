@@ -3,7 +3,6 @@
 import errno
 import io
 import logging
-import os
 import re
 import sys
 import time
@@ -53,9 +52,6 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # Read when torch loads. Its threads otherwise wait for each other by spinning for
-    # milliseconds, which makes small steps some 30 times slower on a busy machine.
-    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # Pillow warns about damage that either does no harm or ends in an error of ours.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     logging.getLogger("vqtok").handlers = [Notices()]

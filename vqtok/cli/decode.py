@@ -78,7 +78,10 @@ def decode(
 
 
 def _show(result: "DecodeResult") -> None:
-    models = ", ".join(f"{name} at realism {value:g}" for name, value in result.realisms.items())
+    models = ", ".join(
+        f"{name} at realism {value:g} in {result.precisions[name]}"
+        for name, value in result.realisms.items()
+    )
     verb = f"decoded with {models}" if models else "decoded"
     if result.size:
         sheet = f"{result.images:,} pictures on " if result.images > 1 else ""

@@ -5,12 +5,15 @@ from typing import Annotated, Literal
 
 import typer
 
+from vqtok.cli.process import tune_process
 from vqtok.devices import parse_device
 from vqtok.errors import UsageError
 
 
 def _check_device(name: str) -> str:
+    """Only the commands that run a network have this option, and torch is not loaded yet."""
     parse_device(name)
+    tune_process()
     return name
 
 
@@ -45,7 +48,7 @@ Filter = Annotated[
 ]
 Precision = Annotated[
     Literal["auto", "fp32", "bf16"],
-    typer.Option(metavar="NAME", help="auto, fp32, or for a public model the faster bf16."),
+    typer.Option(metavar="NAME", help="auto, fp32 or bf16. Only bf16 changes tokens."),
 ]
 Buckets = Annotated[
     bool, typer.Option("--buckets", help="With --size N: N² pixels, in each picture's own shape.")

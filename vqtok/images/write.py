@@ -22,7 +22,7 @@ _FORMATS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "ppm": ("PPM", 2**31 - 1, {}),
 }
 _FORMATS |= {"jpeg": _FORMATS["jpg"], "tif": _FORMATS["tiff"]}
-_STAMP = re.compile(rb"vqtok ([0-9a-f]{16}) ([0-9a-f]{16})(?: realism (\d\.\d{6}))?")
+_STAMP = re.compile(rb"vqtok ([0-9a-f]{16}) ([0-9a-f]{16})(?: realism (\d\.\d{6}))?( bf16| fp16)?")
 _STAMP_REACH = 2048
 
 
@@ -32,10 +32,12 @@ class Stamp(NamedTuple):
     weights: str = "0" * 16
     tokens: str = "0" * 16
     realism: float = 0.0
+    precision: str = "fp32"
 
     def __str__(self) -> str:
         dial = f" realism {self.realism:.6f}" if self.realism else ""
-        return f"vqtok {self.weights} {self.tokens}{dial}"
+        reduced = "" if self.precision == "fp32" else f" {self.precision}"
+        return f"vqtok {self.weights} {self.tokens}{dial}{reduced}"
 
 
 def check_picture_format(path: Path, width: int = 1, height: int = 1) -> None:
@@ -68,7 +70,10 @@ def write_picture(path: Path, pixels: np.ndarray, stamp: Stamp, *, replace: bool
 def stamp_in(data: bytes) -> Stamp | None:
     """Every format keeps it near one end of the file, so nothing has to be parsed."""
     found = _STAMP.search(data[:_STAMP_REACH] + data[-_STAMP_REACH:])
-    return Stamp(found[1].decode(), found[2].decode(), float(found[3] or 0)) if found else None
+    if not found:
+        return None
+    weights, tokens, realism, precision = (part.decode().strip() for part in found.groups(b""))
+    return Stamp(weights, tokens, float(realism or 0), precision or "fp32")
 
 
 def read_stamp(path: str | Path) -> Stamp | None:

@@ -34,6 +34,7 @@ class DecodeResult:
     models: list[str]
     realism: float | None  # None if the models had different defaults
     realisms: dict[str, float]  # by model
+    precisions: dict[str, str]  # likewise: fp32, bf16 or fp16
     images: int
     decoded: int
     unchanged: int
@@ -94,6 +95,7 @@ def decode_files(
         models=sorted(realisms),
         realism=min(realisms.values()) if len(set(realisms.values())) == 1 else None,
         realisms=realisms,
+        precisions={d.info.name: d.precision for d in plan.decoders.values()},
         images=done.images,
         decoded=done.decoded,
         unchanged=done.images - done.decoded,

@@ -36,6 +36,7 @@ class Decoder(NamedTuple):
     tokenizer: Tokenizer
     info: ModelInfo
     realism: float
+    precision: str  # as it runs
 
 
 class Task(NamedTuple):
@@ -50,7 +51,7 @@ class Task(NamedTuple):
     def stamp(self) -> Stamp:
         tokens = hashlib.sha256(str(self.size).encode() + self.grid.astype("<u4").tobytes())
         weights, realism = self.decoder.info.weights_sha256, round(self.decoder.realism, 6)
-        return Stamp(weights[:16], tokens.hexdigest()[:16], realism)
+        return Stamp(weights[:16], tokens.hexdigest()[:16], realism, self.decoder.precision)
 
 
 class Action(IntEnum):
@@ -103,12 +104,14 @@ class Plan:
         return islice(self._tasks(), self._limit)
 
     def action_for(self, task: Task, *, force: bool) -> Action:
-        """A rerun into a folder passes over what is done, and redoes it at another realism."""
+        """A rerun into a folder passes over what is done, unless the settings have changed."""
         if not os.path.lexists(task.path):
             return Action.WRITE
         found = read_stamp(task.path)
         if found and self.target.folder and not force:
             wanted = task.stamp
+            if task.decoder.tokenizer.precision == "auto":  # which any precision satisfies
+                wanted = wanted._replace(precision=found.precision)
             if found[:2] == wanted[:2]:
                 return Action.SKIP if found == wanted else Action.REPLACE
             other = "other tokens" if found.weights == wanted.weights else "another model"
@@ -153,7 +156,9 @@ class Plan:
         if model not in self.decoders:
             tokenizer = load(model, self._device, precision=self._precision)
             realism = tokenizer.realism_for(self._realism)
-            self.decoders[model] = Decoder(tokenizer, tokenizer.info, realism)
+            self.decoders[model] = Decoder(
+                tokenizer, tokenizer.info, realism, tokenizer.decoding_precision(realism)
+            )
         return self.decoders[model]
 
     def _found(self) -> Iterator[StoredTokens]:

@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-import numpy as np
-
 from vqtok.errors import UsageError
 from vqtok.images.options import Filter
-from vqtok.images.read import read_image
+from vqtok.models import probe
 from vqtok.models.checkpoints import read_checkpoint
 from vqtok.models.conversion import Converted, convert
 from vqtok.models.families import FAMILIES, WeightSet
@@ -17,7 +15,6 @@ from vqtok.storage.atomic import check_output, write_bytes
 from vqtok.storage.locations import PathLike, on_disk
 from vqtok.tokenizer import Tokenizer
 
-_PHOTO = Path(__file__).with_name("coffee.jpg")
 # Every public VQGAN reaches about 20 dB or more on ImageNet.
 _LEAST_PSNR = 16.0
 
@@ -67,7 +64,7 @@ def import_model(
     del sets
     model = converted.model
     data, parameters = model.to_bytes(), sum(values.size for values in model.weights.values())
-    photo = np.array(read_image(_PHOTO))[None]
+    photo = probe.photo()
     quality = psnr(mse(photo[0], Tokenizer.of(model, device).round_trip(photo)[1][0]))
     write_bytes(path, data, replace=replaced, durable=True)
     return ImportResult(

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vqtok.devices import resolve_device
 from vqtok.distributed import Team
 from vqtok.errors import VqtokError
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
@@ -21,6 +20,7 @@ from vqtok.jobs.saving import Saver
 from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import Model, name_of
 from vqtok.models.file import Precision
+from vqtok.models.probe import choose_device
 from vqtok.models.tiled import Pass
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.reader import Visit
@@ -70,7 +70,7 @@ class _Score(NamedTuple):
 
 def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) -> None:
     """Fill in `result`."""
-    device, total = resolve_device(scoring.device), scan.total(team.size, scoring.limit)
+    device, total = choose_device(scoring.device), scan.total(team.size, scoring.limit)
     tally = Tally()
     tokenizers = [load(model, device, precision=scoring.precision) for model in scoring.models]
     measured = [
@@ -80,6 +80,7 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
             CodebookUsage(t.codebook_size),
             t.realism_for(scoring.realism),
             precision=t.precision,
+            decoded_in=t.decoding_precision(scoring.realism),
         )
         for t in tokenizers
     ]
@@ -162,7 +163,7 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
     for statistics, model in zip(result.measured, scoring.models, strict=False):
         statistics.source = model  # not before, since ranks would send it to each other
     for statistics in result.measured:
-        statistics.preprocessing = {Preprocessing.of(result.options)}
+        statistics.preprocessing = {Preprocessing.of(result.options, statistics.precision)}
     if not len(order) and not result.failed:
         raise scan.nothing_found(result.passed_over)
     if result.counterparts and (extra := result.counterparts.count - len(order)) > 0:

@@ -19,7 +19,6 @@ class Backend(Protocol):
     """Its stride, codebook size and fingerprint are in its ModelInfo."""
 
     halo: int | None  # in tokens. None if it cannot be tiled exactly, and so runs pictures whole
-    decoding_cost: float  # roughly, as a multiple of encoding's
 
     @property
     def network(self) -> nn.Module: ...
@@ -37,6 +36,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """(N, h, w) int64 -> (N, height, width, 3) uint8, on the device of `grids`."""
 
+    def decoding_precision(self, realism: float, precision: Precision) -> str:
+        """The one in which `decode` runs when it is asked for `precision`."""
+
     def limits(self, usual: Pass) -> Pass:
         """How much it takes at once, given what suits the bundled models."""
 
@@ -49,8 +51,25 @@ class Backend(Protocol):
         """After its weights have changed."""
 
 
-def summary_of(tensor: Tensor) -> Tensor:
-    """Little to keep and quick to make, yet it changes when any value does or rows swap places."""
+class Summary:
+    """Of weights: little to keep, yet it changes when any value does or rows swap places.
+
+    Weights are compared rather than watched, since edits through `.data` leave no mark.
+    """
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._sums = {name: _sums(values) for name, values in tensors.items()}
+
+    def fits(self, tensors: dict[str, Tensor], but: str | tuple[()] = ()) -> bool:
+        """Apart from the tensors whose names start with `but`."""
+        return tensors.keys() == self._sums.keys() and all(
+            self._sums[name].to(values.device).equal(_sums(values))
+            for name, values in tensors.items()
+            if not name.startswith(but)
+        )
+
+
+def _sums(tensor: Tensor) -> Tensor:
     values = tensor.detach()
     if values.numel() <= _COPIED_VALUES:
         return values.clone()

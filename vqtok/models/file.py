@@ -61,14 +61,6 @@ class ModelInfo(Record):
         """Only vqtok's own architecture can be tiled, trained and exported."""
         return isinstance(self.config, ModelConfig)
 
-    def check_precision(self, precision: Precision) -> None:
-        if precision not in get_args(Precision):
-            raise UsageError(f"--precision {precision}: unknown. Use auto, fp32 or bf16.")
-        if precision == "bf16" and self.is_native:
-            raise UsageError(
-                f"{self.name}: bf16 is for imported and wrapped models. Leave --precision out."
-            )
-
     def realism_for(self, asked: float | None) -> float:
         if asked is None:
             return self.realism
@@ -88,6 +80,11 @@ def options_for(
     filter = filter or (usual.pop() if options.size and len(usual) == 1 else None)
     is_whole = not all(model.is_native for model in models)
     return replace(options, filter=filter or "lanczos", is_whole=is_whole)
+
+
+def check_precision(precision: Precision) -> None:
+    if precision not in get_args(Precision):
+        raise UsageError(f"--precision {precision}: unknown. Use auto, fp32 or bf16.")
 
 
 def check_realism(realism: float | None) -> None:

@@ -1,18 +1,30 @@
 """vqtok's own architecture as a backend."""
 
+from collections.abc import Callable, Hashable
+from typing import TypeVar, cast
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vqtok.errors import VqtokError
 from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
+from vqtok.models.backend import Summary
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import ModelInfo, Precision, StoredModel, Weights, edited_name, weights_of
+from vqtok.models.probe import decodes_alike
 from vqtok.models.tiled import Pass
+from vqtok.nn.networks import Decoder
+from vqtok.nn.precision import DTYPES, has_fast_bf16
+
+T = TypeVar("T")
+_MOST_KEPT = 8
 
 
 class Native:
-    def __init__(self, name: str, config: ModelConfig, weights: Weights) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, name: str, *, is_bundled: bool
+    ) -> None:
         """Raises ValueError unless the weights fit the config."""
         # The config is not trusted with an allocation until the weights bear it out.
         if config.least_parameters() > sum(values.size for values in weights.values()):
@@ -21,15 +33,20 @@ class Native:
         self.network.load_weights(weights)
         self.network.requires_grad_(False).eval()
         self.halo: int | None = self.network.encoder.halo
-        encoder, decoder = (
-            sum(parameter.numel() for parameter in part.parameters())
-            for part in (self.network.encoder, self.network.decoder.layers)
+        self._encoders, self._decoders = _Derived(), _Derived()
+        # The bundled decoders have been measured in bf16, on whole sets of photos.
+        self._trusted = (
+            Summary(dict(self.network.decoder.named_parameters())) if is_bundled else None
         )
-        self.decoding_cost = decoder / encoder
-        self._half: dict[torch.device, bool] = {}  # whether to decode in fp16, once that is tried
 
     def encode(self, pixels: Tensor, limits: Pass, precision: Precision) -> Tensor:
-        return tiled.encode(self._fp32_network(), pixels, limits)
+        network = self._fp32_network()
+        encoder = network.encoder
+        if precision == "bf16":
+            encoder = self._encoders.get(
+                encoder, precision, lambda: network.encoder.frozen(torch.bfloat16)
+            )
+        return tiled.encode(network, encoder, pixels, limits)
 
     def decode(
         self,
@@ -39,30 +56,57 @@ class Native:
         limits: Pass,
         precision: Precision,
     ) -> Tensor:
-        network = self._fp32_network()
-        if limits.device not in self._half:
-            self._half[limits.device] = tiled.decodes_well_in_half(network, limits.device)
-        half = self._half[limits.device] and precision == "auto"
-        return tiled.decode(network, grids, size, realism, limits, half=half)
+        return tiled.decode(self.network, self._decoder(realism, precision), grids, size, limits)
+
+    def decoding_precision(self, realism: float, precision: Precision) -> str:
+        dtype = next(self._decoder(realism, precision).parameters()).dtype
+        return next(name for name, known in DTYPES.items() if known == dtype)
 
     def limits(self, usual: Pass) -> Pass:
         return usual
 
     def codebook(self) -> Tensor:
-        device = self.network.encoder.project.weight.device
-        return self.network.quantizer.codes_of(
-            torch.arange(self.network.quantizer.size, device=device)
-        )
+        indices = torch.arange(self.network.quantizer.size, device=self._device)
+        return self.network.quantizer.codes_of(indices)
 
     def tensors(self) -> dict[str, Tensor]:
         return self._fp32_network().stored_tensors()
 
     def describe(self, earlier: ModelInfo) -> ModelInfo:
-        self._half.clear()
         weights = weights_of(self.tensors())
         return StoredModel.of(
             edited_name(earlier), earlier.config, weights, realism=earlier.realism
         ).info
+
+    @property
+    def _device(self) -> torch.device:
+        return self.network.encoder.project.weight.device
+
+    def _decoder(self, realism: float, precision: Precision) -> Decoder:
+        decoder, fast = self._fp32_network().decoder, None
+        if precision == "auto":
+            fast = (
+                "fp16"
+                if self._device.type == "cuda"
+                else "bf16"
+                if has_fast_bf16(self._device)
+                else None
+            )
+
+        def freeze() -> Decoder:
+            if not fast:
+                return decoder.frozen(realism, DTYPES.get(precision, torch.float32))
+            reduced = decoder.frozen(realism, DTYPES[fast])
+            if (
+                fast == "bf16"
+                and self._trusted
+                and self._trusted.fits(dict(decoder.named_parameters()))
+            ):
+                return reduced
+            exact = decoder.frozen(realism)
+            return reduced if decodes_alike(self.network, exact, reduced) else exact
+
+        return self._decoders.get(decoder, (realism, precision, fast), freeze)
 
     def _fp32_network(self) -> Autoencoder:
         if (dtype := self.network.encoder.project.weight.dtype) != torch.float32:
@@ -71,3 +115,21 @@ class Native:
                 "it again, and put the Tokenizer in your module rather than its `network`."
             )
         return self.network
+
+
+class _Derived:
+    """Frozen copies of a module, which are made again when its weights change or move."""
+
+    def __init__(self) -> None:
+        self._source: Summary | None = None
+        self._kept: dict[Hashable, object] = {}
+
+    def get(self, source: nn.Module, key: Hashable, make: Callable[[], T]) -> T:
+        weights: dict[str, Tensor] = dict(source.named_parameters())
+        if not (self._source and self._source.fits(weights)) or len(self._kept) > _MOST_KEPT:
+            self._kept, self._source = {}, Summary(weights)
+        kept, key = self._kept, (key, next(iter(weights.values())).device)
+        if key not in kept:
+            with torch.inference_mode(False):
+                kept[key] = make()
+        return cast(T, kept[key])

@@ -32,12 +32,11 @@ class _Encoder(nn.Module):
 class _Decoder(nn.Module):
     def __init__(self, network: Autoencoder, realism: float) -> None:
         super().__init__()
-        self.decoder, self.quantizer = network.decoder.at(realism), network.quantizer
-        self.realism = realism
+        self.decoder, self.quantizer = network.decoder.frozen(realism), network.quantizer
 
     def forward(self, tokens: Tensor) -> Tensor:
         """(N, h, w) int64 -> (N, 3, H, W) uint8."""
-        decoded = self.decoder(self.quantizer.codes_of(tokens), self.realism)
+        decoded = self.decoder(self.quantizer.codes_of(tokens))
         return to_levels(decoded).permute(0, 3, 1, 2)
 
 

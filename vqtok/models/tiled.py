@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
 from vqtok.nn.lanes import lanes_on, open_lanes
-from vqtok.nn.networks import Decoder
+from vqtok.nn.networks import Decoder, Encoder
 from vqtok.nn.padding import pad_pixels
 from vqtok.nn.pieces import decode_tile, encode_tile
 from vqtok.nn.precision import full_precision
@@ -20,9 +20,6 @@ from vqtok.nn.tiling import Span, tiles
 TILE_SIZE = 1024
 # A CPU is fastest while features stay in cache, a GPU when it is kept full.
 _CPU_PASS_PIXELS, _GPU_PASS_PIXELS = 1 << 19, 1 << 22
-# In levels. It leaves room for pictures that round worse than the probe's.
-_MOST_HALF_ERROR = 0.75
-_PROBE_SIDE = 24
 
 
 class Pass(NamedTuple):
@@ -52,16 +49,8 @@ class Pass(NamedTuple):
         return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def keep_freed_memory() -> None:
-    """Or each pass would fault its features in page by page, which takes a tenth of its time.
-
-    glibc keeps up to twice the largest block that it has been given back, if that is under 32 MiB.
-    """
-    np.empty(31 << 20, np.uint8)
-
-
 @torch.no_grad()
-def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
+def encode(network: Autoencoder, encoder: Encoder, pixels: Tensor, limits: Pass) -> Tensor:
     """(N, H, W, 3) uint8 -> (N, h, w) int64, on the device of `pixels`."""
     stride = network.config.stride
     count, height, width, _ = pixels.shape
@@ -77,7 +66,7 @@ def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
         area = down.scaled(stride).read, across.scaled(stride).read
         with full_precision(limits.device):
             tile = _padded(pixels[batch, *area].to(limits.device), network)
-            latents = encode_tile(network.encoder, tile, (down.keep, across.keep))
+            latents = encode_tile(encoder, tile, (down.keep, across.keep))
             return network.quantizer.indices_of(latents)
 
     # With fewer than two parts each, some lanes would stand idle for much of the time.
@@ -91,50 +80,22 @@ def encode(network: Autoencoder, pixels: Tensor, limits: Pass) -> Tensor:
 
 @torch.no_grad()
 def decode(
-    network: Autoencoder,
-    grids: Tensor,
-    size: tuple[int, int],
-    realism: float,
-    limits: Pass,
-    *,
-    half: bool,
+    network: Autoencoder, decoder: Decoder, grids: Tensor, size: tuple[int, int], limits: Pass
 ) -> Tensor:
     """(N, h, w) int64 -> (N, height, width, 3) uint8, on the device of `grids`."""
     stride, (width, height) = network.config.stride, size
     count, rows, columns = grids.shape
     pixels = torch.empty(count, height, width, 3, dtype=torch.uint8, device=grids.device)
-    side, decoder = max(1, limits.tile_size // stride), network.decoder.at(realism)
+    side = max(1, limits.tile_size // stride)
     with full_precision(limits.device):
         for batch in limits.batches(count, rows * stride, columns * stride):
             for down, across in tiles(rows, columns, side, decoder.halo):
                 indices = grids[batch, down.read, across.read].to(limits.device)
                 codes = network.quantizer.codes_of(indices)
-                tile = _decode_tile(decoder, codes, realism, (down.keep, across.keep), half)
+                tile = decode_tile(decoder, codes, (down.keep, across.keep))
                 target = pixels[batch, down.scaled(stride).write, across.scaled(stride).write]
                 target.copy_(to_levels(tile)[:, : target.shape[1], : target.shape[2]])
     return pixels
-
-
-@torch.no_grad()
-def decodes_well_in_half(network: Autoencoder, device: torch.device) -> bool:
-    """Whether fp16 keeps this model's pixels within a level, judged on random and flat grids."""
-    if device.type != "cuda":
-        return False
-    seeded, shape = torch.Generator().manual_seed(0), (4, _PROBE_SIDE, _PROBE_SIDE)
-    grids = torch.randint(network.quantizer.size, shape, generator=seeded, device="cpu")
-    grids[2:] = grids[2:, :1, :1].clone()
-    keep = (slice(0, _PROBE_SIDE),) * 2
-    with full_precision(device):
-        codes = network.quantizer.codes_of(grids.to(device))
-        for realism in (0.0, 1.0):
-            decoder = network.decoder.at(realism)
-            exact, half = (
-                _decode_tile(decoder, codes, realism, keep, in_half).float().clamp(-1, 1)
-                for in_half in (False, True)
-            )
-            if not 127.5 * (exact - half).abs().max() <= _MOST_HALF_ERROR:
-                return False
-    return True
 
 
 def _padded(pixels: Tensor, network: Autoencoder) -> Tensor:
@@ -146,10 +107,3 @@ def _padded(pixels: Tensor, network: Autoencoder) -> Tensor:
     if levels.is_cpu:  # glibc is poor at reusing torch's aligned blocks, so those fault in anew
         levels = torch.from_numpy(np.empty(levels.shape, np.float32)).copy_(levels)
     return to_unit_range(levels)
-
-
-def _decode_tile(
-    decoder: Decoder, codes: Tensor, realism: float, keep: tuple[slice, slice], half: bool
-) -> Tensor:
-    with torch.autocast(codes.device.type, torch.float16) if half else nullcontext():
-        return decode_tile(decoder, codes, realism, keep)

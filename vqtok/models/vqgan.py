@@ -57,7 +57,6 @@ class Vqgan(nn.Module):
 
 class VqganBackend:
     halo: int | None = None  # its norms and its attention span the picture
-    decoding_cost = 2.0
 
     def __init__(self, name: str, config: VqganConfig, weights: Weights) -> None:
         """It takes over the weights' memory. Raises ValueError unless they fit the config."""
@@ -105,6 +104,9 @@ class VqganBackend:
                     to_levels(pixels[:, :, :height, :width], self.network.config.pixel_range[0])
                 )
         return torch.cat(pictures).contiguous().to(grids.device)
+
+    def decoding_precision(self, realism: float, precision: Precision) -> str:
+        return "bf16" if precision == "bf16" else "fp32"
 
     def limits(self, usual: Pass) -> Pass:
         if usual.device.type != "cuda":

@@ -23,7 +23,6 @@ class Wrapped:
     """The module stays its owner's: it is not copied, frozen or left in another mode."""
 
     halo: int | None = None
-    decoding_cost = 2.0
 
     def __init__(self, module: nn.Module, name: str, config: WrappedConfig) -> None:
         has_methods = all(
@@ -77,6 +76,9 @@ class Wrapped:
                 )
             pictures.append(to_levels(pixels[:, :, :height, :width]))
         return torch.cat(pictures).contiguous().to(grids.device)
+
+    def decoding_precision(self, realism: float, precision: Precision) -> str:
+        return "bf16" if precision == "bf16" else "fp32"
 
     def limits(self, usual: Pass) -> Pass:
         """One thread calls it, since nothing says that several may."""

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from vqtok.nn.lookup import is_exporting
 from vqtok.nn.padding import pad
+from vqtok.nn.precision import has_onednn
 
 _NORM_FLOOR = 0.01
 
@@ -16,22 +17,39 @@ _NORM_FLOOR = 0.01
 def convolve(features: Tensor, kernel: Tensor, bias: Tensor, stride: int = 1) -> Tensor:
     """A dense convolution without padding.
 
-    For inference on CUDA it is a matrix product over patches. In true fp32 cuDNN takes nearly
-    twice as long, and in any precision it adds a 1×1's bias in a second pass.
+    For inference on CUDA, and on a CPU without oneDNN, it is a matrix product over patches. In true
+    fp32 cuDNN takes nearly twice as long, and it always adds a 1×1's bias in a second pass.
     """
     if not torch.is_grad_enabled():
         is_pointwise = kernel.shape[2] == 1
-        if features.is_cuda and (is_pointwise or not torch.is_autocast_enabled("cuda")):
+        if features.is_cuda and (is_pointwise or features.dtype == torch.float32):
             return convolve_by_product(features, kernel, bias, stride)
-        if features.is_cpu and is_pointwise and _is_onednn_passed_over():
+        if _lacks_onednn(features):
+            return convolve_by_product(features, kernel, bias, stride)
+        if features.is_cpu and is_pointwise and _is_onednn_passed_over(features):
             return torch.mkldnn_convolution(features, kernel, bias, (0, 0), (1, 1), (1, 1), 1)
     return functional.conv2d(features, kernel, bias, stride)
 
 
-def _is_onednn_passed_over() -> bool:
-    """On one thread torch gives a 1×1 to MKL, which takes twice as long on AMD's processors."""
+def _lacks_onednn(features: Tensor) -> bool:
+    return features.is_cpu and not (is_exporting() or torch.is_grad_enabled() or has_onednn())
+
+
+def _is_onednn_passed_over(features: Tensor) -> bool:
+    """On one thread torch gives an fp32 1×1 to MKL, which is half as fast on AMD's processors."""
     is_plain = not (is_exporting() or torch.is_autocast_enabled("cpu"))
-    return is_plain and torch.get_num_threads() == 1 and torch.backends.mkldnn.is_available()
+    return is_plain and torch.get_num_threads() == 1 and features.dtype == torch.float32
+
+
+def convolve_by_shifts(features: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """A depthwise 3×3. Without oneDNN, torch's own takes one channel at a time."""
+    padded, taps = features.permute(0, 2, 3, 1), kernel.flatten(1).T.contiguous()
+    rows, columns = padded.shape[1] - 2, padded.shape[2] - 2
+    first, *rest = (padded[:, y : y + rows, x : x + columns] for y in range(3) for x in range(3))
+    total = torch.addcmul(bias, first, taps[0])
+    for shifted, tap in zip(rest, taps[1:], strict=True):
+        total.addcmul_(shifted, tap)
+    return total.permute(0, 3, 1, 2)
 
 
 def convolve_by_product(features: Tensor, kernel: Tensor, bias: Tensor, stride: int) -> Tensor:
@@ -57,6 +75,8 @@ class Conv(nn.Conv2d):
         pass
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.groups > 1 and _lacks_onednn(features):
+            return convolve_by_shifts(features, self.weight, self.bias)
         if self.groups > 1:
             return super().forward(features)
         return convolve(features, self.weight, self.bias, self.stride[0])
@@ -154,6 +174,13 @@ class Block(nn.Module):
             self.mix.weight * scale[:, None, None, None],
             self.mix.bias * scale,
         )
+
+    def fix_dial(self, realism: float) -> None:
+        for own, folded in zip(self.folded(0), self.folded(realism), strict=True):
+            own.copy_(folded)
+        if self.has_dial:
+            self.has_dial = False
+            del self.shift, self.gain
 
     def branch(self, padded: Tensor, folded: Folded) -> Tensor:
         """What is added to the input, which comes with a margin of one position."""

@@ -36,7 +36,8 @@ def plain_lookup(latents: Tensor, codebook: Tensor) -> Tensor:
     A matrix product picks the nearest code of each group, which bounds memory. Direct distance,
     which rounds far less, then picks among the groups.
     """
-    nominees = []
+    centre = codebook.mean(0)  # far from the origin, the product would lose the differences
+    latents, codebook, nominees = latents - centre, codebook - centre, []
     for start in range(0, int(codebook.shape[0]), _GROUP_SIZE):
         group = codebook[start : start + _GROUP_SIZE]
         scores = torch.nn.functional.linear(latents, -2 * group, group.square().sum(1))

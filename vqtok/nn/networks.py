@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from copy import copy
+from copy import deepcopy
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from vqtok.nn.blocks import BLOCKS, Block, Conv, DepthToSpace, PaddedConv, Upsample
@@ -46,6 +47,12 @@ class Encoder(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return self.latents_of(self.layers(pixels))
 
+    def frozen(self, dtype: torch.dtype) -> "Encoder":
+        """A copy for inference. Its last layer stays in fp32."""
+        result = deepcopy(self).requires_grad_(False)
+        result.layers.to(dtype)
+        return result
+
     def latents_of(self, features: Tensor) -> Tensor:
         # bf16 latents are too coarse to tell neighbouring codes apart.
         with without_autocast(features.device):
@@ -80,9 +87,19 @@ class Decoder(nn.Module):
         """The decoder to run at this realism. Only 0 and 1 pass gradients to a twin's weights."""
         if self.twin is None or realism == 0:
             return self
-        if realism == 1:
-            return self.twin
-        return cast(Decoder, _blended(self.twin, self, 1 - realism))
+        return self.twin if realism == 1 else self.frozen(realism)
+
+    @torch.no_grad()
+    def frozen(self, realism: float, dtype: torch.dtype = torch.float32) -> "Decoder":
+        """A copy for inference, with no dial: this realism is in its weights."""
+        result = deepcopy(self, {id(self.twin): None}).requires_grad_(False)
+        if self.twin:
+            for own, other in zip(result.parameters(), self.twin.parameters(), strict=True):
+                own.copy_(other.lerp(own, 1 - realism))
+        for layer in result.layers:
+            if isinstance(layer, Block):
+                layer.fix_dial(realism)
+        return result.to(dtype)
 
     def copy_from(self, source: "Decoder") -> None:
         """Take the weights of a decoder with no more blocks. Extra blocks stay the identity."""
@@ -99,16 +116,3 @@ class Decoder(nn.Module):
         for layer in self.at(realism).layers:
             features = layer(features, realism) if isinstance(layer, Block) else layer(features)
         return features
-
-
-def _blended(start: nn.Module, end: nn.Module, share: float) -> nn.Module:
-    """A shallow copy with new weights. It is made for every batch, and a deep copy is slow."""
-    blend = copy(start)
-    blend._parameters = {
-        name: nn.Parameter(values.detach().lerp(getattr(end, name).detach(), share), False)
-        for name, values in start.named_parameters(recurse=False)
-    }
-    blend._modules = {
-        name: _blended(child, getattr(end, name), share) for name, child in start.named_children()
-    }
-    return blend

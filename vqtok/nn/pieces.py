@@ -6,31 +6,33 @@ On any device a decoder drops its halo as soon as no later layer can reach it.
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
 from vqtok.nn.blocks import Block, Conv, DepthToSpace, Upsample
 from vqtok.nn.networks import Decoder, Encoder
 from vqtok.nn.padding import pad
 
-_PIECE_VALUES = 1 << 21
+_BAND_BYTES = 8 << 20
 
 Area = tuple[slice, slice]
 
 
 def encode_tile(encoder: Encoder, padded: Tensor, keep: Area) -> Tensor:
     """The latents of the tokens in `keep`, from pixels that have the first layer's margin."""
-    features = Conv.forward(encoder.first, padded)
+    features = Conv.forward(encoder.first, padded.to(encoder.first.weight.dtype))
     for layer in list(encoder.layers)[1:]:
-        features = _run(layer, features, 0.0)
-    return encoder.latents_of(features[:, :, *keep])
+        features = _run(layer, features)
+    # On MPS a convolution misreads a sliced view (pytorch issue 180984).
+    return encoder.latents_of(features[:, :, *keep].contiguous(memory_format=torch.channels_last))
 
 
-def decode_tile(decoder: Decoder, codes: Tensor, realism: float, keep: Area) -> Tensor:
-    """The pixels of the tokens in `keep`."""
-    features = codes.permute(0, 3, 1, 2)
+def decode_tile(decoder: Decoder, codes: Tensor, keep: Area) -> Tensor:
+    """The pixels of the tokens in `keep`, from a frozen decoder."""
+    features = codes.permute(0, 3, 1, 2).to(next(decoder.parameters()).dtype)
     spans = [(span.start, span.stop) for span in keep]
     for layer, reach in zip(decoder.layers, _reaches_after(decoder), strict=True):
-        features = _run(layer, features, realism)
+        features = _run(layer, features)
         factor = _growth(layer)
         spans = [(start * factor, stop * factor) for start, stop in spans]
         needed = [slice(max(0, start - reach), stop + reach) for start, stop in spans]
@@ -53,14 +55,14 @@ def _reaches_after(decoder: Decoder) -> list[int]:
     return reaches[::-1]
 
 
-def _run(layer: nn.Module, features: Tensor, realism: float) -> Tensor:
+def _run(layer: nn.Module, features: Tensor) -> Tensor:
     if not isinstance(layer, Block):
         return layer(features)
     count, _, rows, columns = features.shape
-    positions = _PIECE_VALUES // layer.hidden_units
+    positions = _BAND_BYTES // (layer.hidden_units * features.element_size())
     if not features.is_cpu or count * rows * columns <= positions:
-        return layer(features, realism)
-    folded = layer.folded(realism)
+        return layer(features)
+    folded = layer.folded(0)
     # In place, since fresh memory is slow. A band is written once the next has read its last row.
     waiting: list[tuple[Tensor, Tensor]] = []
     for images, top, bottom in _bands(count, rows, columns, positions):

@@ -10,6 +10,20 @@ import torch
 from vqtok.lending import Change, Loan
 
 _backends: Any = torch.backends
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_onednn() -> bool:
+    """torch's builds for Apple silicon have none."""
+    return bool(_backends.mkldnn.is_available() and _backends.mkldnn.enabled)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether it is a CPU with bf16 units that torch uses. On others bf16 is slower than fp32."""
+    if device.type != "cpu" or not has_onednn():
+        return False
+    has_units = torch.cpu.get_capabilities().get("avx512_bf16")
+    return bool(has_units and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _require_fp32(change: Change, backend: Any, operations: list[Any]) -> None:

@@ -37,7 +37,8 @@ class Statistics:
     usage: CodebookUsage | None = None
     realism: float | None = None
     source: Model | None = None  # what loads the model, if it is at hand
-    precision: Precision = "auto"
+    precision: Precision = "auto"  # as it was asked for
+    decoded_in: str | None = None
     rows: list[ImageRow] = field(default_factory=list)
     pixels: int = 0
     preprocessing: set[Preprocessing] = field(default_factory=set)
@@ -60,6 +61,9 @@ class Statistics:
     def figures(self) -> dict[str, Any]:
         """Errors are per image, then averaged over the images that are large enough for them."""
         figures: dict[str, Any] = {"images": len(self.rows), "realism": self.realism}
+        encoded_in = {made.precision for made in self.preprocessing} if self.usage else set()
+        figures["encoded_in"] = encoded_in.pop() if len(encoded_in) == 1 else None
+        figures["decoded_in"] = self.decoded_in
         if self.usage:
             rate = bits_per_pixel(self.usage.tokens, len(self.usage.counts), self.pixels)
             figures |= {**self.usage.figures(), "bits_per_pixel": rate}

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import re
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -56,7 +57,7 @@ def atomic_path(path: Path, *, replace: bool = True, durable: bool = False) -> I
                 _sync(partial, os.O_RDWR)
             if not replace:
                 _claim(partial, path)
-            partial.replace(path)
+            _rename(partial, path)
             if durable and os.name == "posix":  # the new name is in the folder's own data
                 _sync(path.parent, os.O_RDONLY)
     finally:
@@ -73,6 +74,16 @@ def atomic_write(path: Path, *, replace: bool = True, durable: bool = False) -> 
 def write_bytes(path: Path, data: bytes, *, replace: bool = True, durable: bool = False) -> None:
     with atomic_write(path, replace=replace, durable=durable) as file:
         file.write(data)
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has the target open."""
+    for seconds in (0.05, 0.2, 0.75, 2):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def remove_partial_files(folder: Path) -> None:

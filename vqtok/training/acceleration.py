@@ -1,6 +1,7 @@
 """Compiling and CUDA graphs. Where either fails, training goes on without it."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,12 +18,15 @@ def compiled(
 ) -> Callable[..., Any]:
     if not wanted:
         return function
+    config: Any = import_module("torch._functorch.config")  # which is slow to load
     current: Callable[..., Any] = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         nonlocal current
         try:
-            return current(*arguments)
+            # Or the backward graph would be compiled in `backward`, too late to fall back.
+            with config.patch(force_non_lazy_backward_lowering=True):
+                return current(*arguments)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # no compiler, or one that does not know this GPU

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from vqtok.devices import resolve_device
 from vqtok.distributed import joined
 from vqtok.errors import UsageError, VqtokError, damaged
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
+from vqtok.models.probe import choose_device
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.recorded import record_of
 from vqtok.sources.selection import Names, Selection, listed, table_places
@@ -79,7 +79,7 @@ def train(
     recipe, paths, run = recipe or Recipe(), input_paths(inputs), RunFolder(on_disk(output))
     if identity(run.path) in map(identity, paths):
         raise UsageError(f"{output}: is also an input. Give the run a folder of its own.")
-    target = resolve_device(device)
+    target = choose_device(device)
     with ExitStack() as stack:
         if target.type == "cuda":
             stack.enter_context(torch.cuda.device(target))
@@ -221,6 +221,7 @@ def _finish(
     name = recipe.name or run.path.resolve().name
     realism = _DEFAULT_REALISM * config.has_dial if recipe.realism is None else recipe.realism
     tokenizer = Tokenizer.of(StoredModel.of(name, config, weights), learner.device)
+    tokenizer.precision = "fp32"  # since the figures are stored
     figures, pairs = validate(tokenizer, data.validation, lpips)
     training = {
         "recipe": end.recipe,

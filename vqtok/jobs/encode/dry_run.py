@@ -34,7 +34,7 @@ def preview(target: EncodeTarget, settings: Settings, result: EncodeResult) -> N
         scans = sources.scans
     else:
         model, scans = ChosenModel(settings, None, None), [Scan(settings.paths, settings.selection)]
-    result.set_filter(model)
+    result.set_settings(model)
     for scan in scans:
         visit = Visit(tally.account, reads_pictures=bool(scan.selection.min_size))
         for sample in islice(scan.samples(visit), settings.request.limit):

@@ -23,8 +23,8 @@ class Figures:
 
 
 class Encoder:
-    def __init__(self, settings: Settings, model: ChosenModel, *, is_lone: bool = False) -> None:
-        self._settings, self._model, self._is_lone = settings, model, is_lone
+    def __init__(self, settings: Settings, model: ChosenModel) -> None:
+        self._settings, self._model = settings, model
         self.figures = Figures(CodebookUsage(model.info.config.codebook_size))
         self._done = 0
 
@@ -37,13 +37,11 @@ class Encoder:
     ) -> Iterator[tuple[Sample, Reading, Encoded | None]]:
         """A sample that failed, was passed over or is `held` already has no new tokens."""
         # Not at the top, since a job with nothing to do needs no torch.
-        from vqtok.jobs.encode.network import BatchEncoder, QualitySample
+        from vqtok.jobs.encode.network import BatchEncoder
         from vqtok.jobs.pipeline import Pipeline
 
         settings, tokenizer, figures = self._settings, self._model.tokenizer, self.figures
-        network = BatchEncoder(
-            tokenizer, QualitySample(tokenizer, settings.metrics, is_lone=self._is_lone)
-        )
+        network = BatchEncoder(tokenizer, settings.metrics)
         describe = tokenizer.describer(self._model.options)
         pipeline = Pipeline(self._model.options, selection, settings.workers, total.is_large)
         for sample, reading, made in pipeline.run(samples, network, tokenizer.limits(), held):

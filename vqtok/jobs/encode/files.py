@@ -137,7 +137,7 @@ def write_beside(
     exists = {
         n: check_output(f, force=settings.request.force, inputs=inputs) for n, f in files.items()
     }
-    encoder, tally = Encoder(settings, model, is_lone=len(paths) == 1), Tally()
+    encoder, tally = Encoder(settings, model), Tally()
 
     def fill() -> Tally:
         for sample, _, made in _results(scan, encoder, settings, team, tally):

@@ -19,7 +19,7 @@ from vqtok.models.catalog import (
     recorded_model,
 )
 from vqtok.models.config import WrappedConfig
-from vqtok.models.file import options_for, read_model_info
+from vqtok.models.file import check_precision, options_for, read_model_info
 from vqtok.storage.locations import Location, local_copy
 from vqtok.tokens.collection import MODEL_FILE, Collection, Layout
 from vqtok.tokens.info import Preprocessing
@@ -40,7 +40,7 @@ class ChosenModel:
             self._model if isinstance(self._model, Path) else getattr(self._model, "path", None)
         )
         self.info = info_of(self._model)
-        self.info.check_precision(settings.precision)
+        check_precision(settings.precision)
         self.options = options_for([self.info], settings.options, settings.filter)
         # A pack holds a copy of any model that has a file and cannot be had by its name.
         is_public = self.path is not None and self.path == public.cached(self.info.name)
@@ -53,16 +53,20 @@ class ChosenModel:
 
         return load(self._model, self._settings.device, precision=self._settings.precision)
 
-    def record(self, layout: Layout) -> Collection:
+    @property
+    def preprocessing(self) -> Preprocessing:
         precision = self._settings.precision
         if precision == "auto" and not isinstance(self._model, Path):
             precision = self.tokenizer.precision
+        return Preprocessing.of(self.options, precision)
+
+    def record(self, layout: Layout) -> Collection:
         return Collection(
             layout=layout,
             model=name_of(self.info),
             stride=self.info.config.stride,
             codebook_size=self.info.config.codebook_size,
-            preprocessing=Preprocessing.of(self.options, precision),
+            preprocessing=self.preprocessing,
         )
 
     def check_decoder(self, pack: Location, index: Collection) -> None:

@@ -1,7 +1,7 @@
 """The network's part in an `encode` job: batches to tokens, and the PSNR of a sample of them."""
 
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from itertools import count, cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,8 @@ from vqtok.stats.quality import mse, psnr
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.file import token_dtype
 
-_MOST_MEASURED = 256
-# So that even a small job has a figure, its first pictures are measured if they are this small.
-_FIRST_PICTURES, _FIRST_PIXELS = 8, 400_000
-_LONE_PIXELS = 1 << 22
-# A picture is measured for every so many that would cost as much to encode as it does to decode.
-_THRIFT = 20
+# By default every so-many-th picture is measured, from the first on, unless it is larger than this.
+_MEASURED_EVERY, _MOST_MEASURED_PIXELS = 100, 1 << 22
 
 
 class Outcome(NamedTuple):
@@ -29,8 +25,8 @@ class Outcome(NamedTuple):
 class BatchEncoder:
     """Starts a batch and returns at once. On CUDA, one batch's copies overlap another's work."""
 
-    def __init__(self, tokenizer: Tokenizer, sample: "QualitySample") -> None:
-        self._tokenizer, self._sample = tokenizer, sample
+    def __init__(self, tokenizer: Tokenizer, metrics: bool | None) -> None:
+        self._tokenizer, self._metrics, self._numbers = tokenizer, metrics, count()
         device = tokenizer.device
         streams = [torch.cuda.Stream(device) for _ in range(2 * (device.type == "cuda"))]
         for stream in streams:
@@ -40,7 +36,7 @@ class BatchEncoder:
     def __call__(self, reads: list[Read]) -> Callable[[], Sequence[Outcome]]:
         views = [reading.picture.views for _, reading in reads if reading.picture]
         _, height, width, _ = views[0].shape
-        chosen = [n for n in range(len(views)) if self._sample.takes(height * width)]
+        chosen = [n for n in range(len(views)) if self._measures_next(height * width)]
         wait = self._start(views)
 
         def finish() -> Sequence[Outcome]:
@@ -52,6 +48,11 @@ class BatchEncoder:
             return [Outcome(own, figures.get(n)) for n, own in enumerate(grids)]
 
         return finish
+
+    def _measures_next(self, pixels: int) -> bool:
+        if self._metrics is not None:
+            return self._metrics
+        return next(self._numbers) % _MEASURED_EVERY == 0 and pixels <= _MOST_MEASURED_PIXELS
 
     def _start(self, views: list[np.ndarray]) -> Callable[[], np.ndarray]:
         tokenizer = self._tokenizer
@@ -70,31 +71,3 @@ class BatchEncoder:
             return indices.numpy().astype(token_dtype(tokenizer.codebook_size))
 
         return wait
-
-
-class QualitySample:
-    """With `metrics` None, it measures as many pictures as cost under a tenth of the job."""
-
-    def __init__(self, tokenizer: Tokenizer, metrics: bool | None, *, is_lone: bool) -> None:
-        self._metrics, self._count = metrics, 0
-        self._price = _THRIFT * max(1.0, tokenizer.backend.decoding_cost)
-        self._free = _LONE_PIXELS if is_lone else _FIRST_PIXELS
-        if not (is_lone or tokenizer.info.is_native):  # whose decoders take seconds for these
-            self._free = 0
-        self._credit = 0.0
-
-    def takes(self, pixels: int) -> bool:
-        """Whether to measure the next picture, which has so many."""
-        if self._metrics is not None:
-            return self._metrics
-        self._credit += pixels
-        # The gaps grow, so that the sample reaches far into a large set. A small picture is
-        # dear for its size, since it is decoded alone.
-        price = self._price * max(pixels, 1 << 14) * 2 ** (self._count // 32)
-        is_free = self._count < _FIRST_PICTURES and pixels <= self._free
-        if self._count == _MOST_MEASURED or not (is_free or price <= self._credit):
-            return False
-        self._free -= pixels
-        self._credit -= price
-        self._count += 1
-        return True

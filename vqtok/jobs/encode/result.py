@@ -62,6 +62,7 @@ class EncodeResult:
     multi_frame: int = 0
     size: Size | None = None
     filter: Filter | None = None
+    precision: str = "fp32"
     views: int = 1
     seconds: float = 0.0
     tokens: int = 0
@@ -87,11 +88,12 @@ class EncodeResult:
         self.notes, self.picture_fields = list(account.notes), dict(+account.picture_fields)
         self.field_files, self.without_row = account.field_files, account.without_row
 
-    def set_filter(self, model: ChosenModel) -> None:
+    def set_settings(self, model: ChosenModel) -> None:
+        self.precision = model.preprocessing.precision
         self.filter = model.options.filter if self.size else None
 
     def set_tokens(self, chosen: ChosenModel, tally: Tally, ranks: Sequence[Figures]) -> None:
-        self.set_filter(chosen)
+        self.set_settings(chosen)
         model = chosen.info
         counts, size = tally.counts, model.config.codebook_size
         self.model, self.codebook_size, self.realism = model.name, size, model.realism
