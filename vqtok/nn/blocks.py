@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from vqtok.nn.lookup import is_exporting
 from vqtok.nn.padding import pad
-from vqtok.nn.precision import has_onednn
+from vqtok.nn.precision import has_fast_bf16, has_onednn
 
 _NORM_FLOOR = 0.01
 
@@ -234,16 +234,27 @@ class GatedBlock(Block):
 
     def hidden(self, padded: Tensor, bias: Tensor) -> Tensor:
         spread = self.spatial(padded)
-        length = torch.linalg.vector_norm(spread, dim=1, keepdim=True, dtype=torch.float32)
+        # It sums in fp32 in any case. Asking for that result costs a copy, which training is worth.
+        dtype = torch.float32 if spread.requires_grad else None
+        length = torch.linalg.vector_norm(spread, dim=1, keepdim=True, dtype=dtype).float()
         scale = (length.square() / spread.shape[1] + _NORM_FLOOR).rsqrt().to(spread.dtype)
-        normed = spread * scale
-        gate, value = (
-            convolve(normed, weight, half)
-            for weight, half in zip(self.widen.weight.chunk(2), bias.chunk(2), strict=True)
+        gate, value = zip(self.widen.weight.chunk(2), bias.chunk(2), strict=True)
+        if torch.is_grad_enabled():
+            normed = spread * scale
+            return functional.silu(convolve(normed, *gate)) * convolve(normed, *value)
+        normed = spread.mul_(scale)
+        return _silu_of_pointwise(normed, *gate).mul_(convolve(normed, *value))
+
+
+def _silu_of_pointwise(features: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
+    """In bf16, SiLU alone would take a tenth as long as a block's products. oneDNN fuses it."""
+    if kernel.dtype == torch.bfloat16 and has_fast_bf16(features.device) and not is_exporting():
+        plain = [0, 0], [1, 1], [1, 1], 1  # padding, stride, dilation and groups
+        fused: Tensor = torch.ops.mkldnn._convolution_pointwise(
+            features, kernel, bias, *plain, "swish", [], ""
         )
-        if gate.requires_grad:
-            return functional.silu(gate) * value
-        return functional.silu(gate, inplace=True).mul_(value)
+        return fused
+    return functional.silu(convolve(features, kernel, bias), inplace=True)
 
 
 BLOCKS = {"plain": PlainBlock, "gated": GatedBlock}

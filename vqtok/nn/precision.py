@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,8 +20,11 @@ def has_onednn() -> bool:
 
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether it is a CPU with bf16 units that torch uses. On others bf16 is slower than fp32."""
-    if device.type != "cpu" or not has_onednn():
-        return False
+    return device.type == "cpu" and has_onednn() and _has_bf16_units()
+
+
+@cache
+def _has_bf16_units() -> bool:
     has_units = torch.cpu.get_capabilities().get("avx512_bf16")
     return bool(has_units and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
