@@ -49,7 +49,7 @@ def stability(images, folder):
     batch = np.stack([x if x.shape == images[0].shape else x.transpose(1, 0, 2) for x in images])
     height, width = batch.shape[1:3]
     threads, rows = torch.get_num_threads(), []
-    reference = vqtok.load("f8", "cpu")
+    reference = vqtok.load("f8", "cpu", precision="fp32")
     grids = reference.encode_pixels(batch)
     pictures = reference.decode_grids(grids, width, height).astype(np.int16)
     for change, settings in {
@@ -57,7 +57,7 @@ def stability(images, folder):
         "batches of 8": {"pass_pixels": 8 * width * height},
         "one thread": {},
     }.items():
-        tokenizer = vqtok.load("f8", "cpu")
+        tokenizer = vqtok.load("f8", "cpu", precision="fp32")
         vars(tokenizer).update(settings)
         torch.set_num_threads(threads if settings else 1)
         changed = (tokenizer.encode_pixels(batch) != grids).sum()

@@ -11,6 +11,7 @@ from diffusers import VQModel
 import vqtok
 from vqtok.models.autoencoder import to_unit_range
 from vqtok.models.probe import choose_device
+from vqtok.stats.quality import mse, psnr
 
 MODELS = ("f8-v2", "f8-v1")
 
@@ -101,6 +102,24 @@ def search(images, folder):
     return table(["Search", "ms", "Against vqtok"], rows)
 
 
+def bf16(images, folder):
+    """What bf16 changes, against fp32, at each model's default realism."""
+    rows = []
+    for name in (model.name for model in vqtok.bundled_models()):
+        exact, fast = (vqtok.load(name, "cpu", precision=p) for p in ("fp32", "bf16"))
+        levels, changed, figures = 0, [], []
+        for image in images:
+            tokens, other = exact.encode(image), fast.encode(image)
+            a, b, c = map(np.array, (exact.decode(tokens), fast.decode(tokens), fast.decode(other)))
+            levels = max(levels, abs(a.astype(int) - b).max())
+            changed.append((tokens.grid != other.grid).mean())
+            figures.append([psnr(mse(image, picture)) for picture in (a, b, c)])
+        decoding, encoding = (f"{gain:+.3f} dB" for gain in np.diff(np.mean(figures, 0)))
+        rows.append([f"`{name}`", levels, decoding, f"{np.mean(changed):.1%}", encoding])
+    header = ["Model", "Decoding: most levels apart", "PSNR", "Encoding: tokens changed", "PSNR"]
+    return table(header, rows)
+
+
 def plain(images, folder):
     """f8-v2 on a CPU whose torch has no oneDNN, as on Apple silicon."""
     tokenizer, rows = vqtok.load("f8-v2", "cpu", precision="fp32"), []
@@ -137,4 +156,4 @@ def stats(images, folder):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, peer, search, plain, stats)
+    run_parts(__doc__, peer, search, bf16, plain, stats)

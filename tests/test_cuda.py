@@ -16,11 +16,16 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize("name", [info.name for info in vqtok.bundled_models()])
 def test_tokens_and_pixels_agree_with_the_cpus(name):
-    on_cpu, on_gpu = vqtok.load(name, "cpu"), vqtok.load(name, "cpu").to("cuda")
+    on_cpu = vqtok.load(name, "cpu", precision="fp32")
+    on_gpu = vqtok.load(name, "cpu").to("cuda")
     on_gpu.tile_size = 400
     expected = on_cpu.encode(PHOTO)
     assert (on_gpu.encode(PHOTO).grid != expected.grid).sum() <= 1
     assert np.abs(np.array(on_gpu.decode(expected), int) - on_cpu.decode(expected)).max() <= 1
+
+
+def test_auto_takes_the_gpu():
+    assert vqtok.load().device.type == "cuda"
 
 
 def test_without_triton_the_plain_lookup_serves(f8, monkeypatch):
@@ -36,7 +41,9 @@ def test_jobs_agree_with_the_cpus(small_backbone):
         tokenizer.pass_pixels = 8 * 64 * 48
         vqtok.encode_files("a.npy", device, model=tokenizer, pack=True, flip=True)
         tokens.append(torch.stack([s["tokens"] for s in vqtok.TokenDataset(device, view=1)]))
-        figures.append(vqtok.measure("a.npy", device=device, lpips=True).figures())
+        figures.append(
+            vqtok.measure("a.npy", device=device, lpips=True, precision="fp32").figures()
+        )
     assert (tokens[0] != tokens[1]).sum() <= 1
     for key in ("psnr", "ssim", "lpips"):
         assert figures[1][key] == pytest.approx(figures[0][key], rel=2e-3)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from copy import copy
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -72,10 +72,8 @@ def load(
             raise damaged(found, str(error)) from error
     elif isinstance(found, Factory):
         tokenizer = found.tokenizer.to(choose_device(device))
-    elif isinstance(found, Tokenizer):
-        tokenizer = found
     else:
-        raise UsageError(f"A {type(found).__name__} is not a model. Pass vqtok.wrap(module, …).")
+        tokenizer = cast(Tokenizer, found)
     if precision not in ("auto", tokenizer.precision):
         check_precision(precision)
         tokenizer = copy(tokenizer)  # which shares the weights

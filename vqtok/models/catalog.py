@@ -167,6 +167,8 @@ def wrong_model(place: object, wanted: ModelName, given: ModelName) -> VqtokErro
 def _candidates(spec: ModelSpec) -> list[Model]:
     """Every model that `spec` has meant, newest first."""
     if not isinstance(spec, str | os.PathLike | Url):
+        if not hasattr(type(spec), "info"):
+            raise UsageError(f"A {type(spec).__name__} is not a model. Pass vqtok.wrap(module, …).")
         return [spec]
     if hub.is_on_hub(spec):
         return [_published(str(spec))]

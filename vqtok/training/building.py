@@ -92,11 +92,9 @@ def critic_optimizer(critics: list[torch.nn.Parameter], rate: Tensor) -> torch.o
 
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
     """`auto` is bf16 only where that is not emulated, which is slower than fp32."""
-    is_fast = False
+    is_fast = has_fast_bf16(device)
     if device.type == "cuda":
         is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
-    elif device.type == "cpu":
-        is_fast = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
     wanted = recipe.precision == "bf16" or (recipe.precision == "auto" and is_fast)
     return torch.bfloat16 if wanted else torch.float32
 
