@@ -9,6 +9,7 @@ from torch import Tensor
 from vqtok import nn as parts
 from vqtok.distributed import Team
 from vqtok.models.autoencoder import Autoencoder, fixed_quantizer
+from vqtok.nn.precision import has_fast_bf16
 from vqtok.stats.lpips import Lpips
 from vqtok.training.objective import Distortion, KeptDial, Realism
 from vqtok.training.optimizer import Soap
