@@ -50,7 +50,7 @@ def codec_scores(pixels, codec, rate):
 def compare(folder):
     images, rows = photos(folder), []
     for model in MODELS:
-        measured = vqtok.measure(folder, models=model, realism=0)
+        measured = vqtok.measure(folder, models=model, realism=0, precision="fp32")
         rate = measured.figures()["bits_per_pixel"]
         ours = np.array([(row.psnr, row.ms_ssim) for row in measured.measured[0].rows])
         rows.append([f"{rate:.3f}", f"**{model}**", len(images), cell(ours), ""])
@@ -81,7 +81,7 @@ def figure():
         for row, (pixels, left, top) in enumerate(crops):
             picture = Image.fromarray(pixels)
             if version:
-                tokenizer = vqtok.load(version[0])
+                tokenizer = vqtok.load(version[0], precision="fp32")
                 picture = tokenizer.decode(tokenizer.encode(pixels), realism=version[1])
             crop = picture.crop((left, top, left + side, top + side))
             enlarged = crop.resize((side * zoom,) * 2, Image.Resampling.NEAREST)

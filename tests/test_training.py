@@ -174,9 +174,9 @@ def test_fine_tuning_can_deepen_the_decoder_without_changing_its_pictures(crops,
     deeper = [count + 1 for count in f8.info.config.decoder_blocks]
     recipe = vqtok.Recipe(steps=1, batch_size=2, learning_rate=1e-30, decoder_only=True)
     vqtok.train(crops, "run", recipe.override(decoder_blocks=deeper), start_from="f8")
-    tuned, tokens = vqtok.load("run"), f8.encode(save_photo("a.png"))
+    tuned, tokens = vqtok.load("run", precision="fp32"), f8.encode(save_photo("a.png"))
     assert list(tuned.info.config.decoder_blocks) == deeper
-    assert np.array_equal(tuned.decode(tokens), f8.decode(tokens))
+    assert np.array_equal(tuned.decode(tokens), vqtok.load(f8, precision="fp32").decode(tokens))
     for blocks in ([0, 32], [32], [32, 32, 32]):
         with pytest.raises(vqtok.VqtokError, match="decoder_blocks"):
             vqtok.train(crops, "other", recipe.override(decoder_blocks=blocks), start_from="f8")
