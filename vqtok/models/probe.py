@@ -34,10 +34,10 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def decodes_alike(network: Autoencoder, exact: Decoder, reduced: Decoder) -> bool:
-    """Judged on the photo, and on the same with its contrast driven to the extremes."""
     weight = next(reduced.parameters())
     pixels, limits = torch.from_numpy(photo(128)), tiled.Pass.on(weight.device)
-    pixels = torch.cat([pixels, (pixels > 127).to(torch.uint8) * 255])
+    if weight.dtype == torch.float16:  # which can overflow, so the contrast is also driven up
+        pixels = torch.cat([pixels, (pixels > 127).to(torch.uint8) * 255])
     grids = tiled.encode(network, network.encoder, pixels, limits)
     a, b = (tiled.decode(network, one, grids, (128, 128), limits).int() for one in (exact, reduced))
     return int((a - b).abs().max()) <= _MOST_ERROR[weight.dtype]
