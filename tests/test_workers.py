@@ -27,7 +27,7 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def passes(pixels, lanes=1):
-    return Pass.on(torch.device("cpu"), pixels=pixels)._replace(lanes=lanes)
+    return Pass.on(torch.device("cpu"))._replace(pixels=pixels, lanes=lanes)
 
 
 @given(st.lists(st.sampled_from([None, 1, 2, 3, 50])), st.integers(1, 12), st.integers(1, 3))

@@ -113,8 +113,11 @@ class StoredModel:
         return safetensors_bytes(tensors, self.info)
 
 
-def edited_name(info: ModelInfo) -> str:
-    return info.name.removesuffix("-edited") + "-edited"
+def edited_info(earlier: ModelInfo, tensors: dict[str, Any]) -> ModelInfo:
+    """For a model whose weights have been changed to these."""
+    name = earlier.name.removesuffix("-edited") + "-edited"
+    defaults: dict[str, Any] = {"realism": earlier.realism, "filter": earlier.filter}
+    return StoredModel.of(name, earlier.config, weights_of(tensors), **defaults).info
 
 
 def weights_of(tensors: dict[str, Any]) -> Weights:

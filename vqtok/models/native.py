@@ -11,7 +11,7 @@ from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.backend import Summary
 from vqtok.models.config import ModelConfig
-from vqtok.models.file import ModelInfo, Precision, StoredModel, Weights, edited_name, weights_of
+from vqtok.models.file import ModelInfo, Precision, Weights, edited_info
 from vqtok.models.probe import decodes_alike
 from vqtok.models.tiled import Pass
 from vqtok.nn.networks import Decoder
@@ -33,7 +33,7 @@ class Native:
         self.network.load_weights(weights)
         self.network.requires_grad_(False).eval()
         self.halo: int | None = self.network.encoder.halo
-        self._encoders, self._decoders = _Derived(), _Derived()
+        self._encoders, self._decoders = _FrozenCopies(), _FrozenCopies()
         # The bundled decoders have been measured in bf16, on whole sets of photos.
         self._trusted = (
             Summary(dict(self.network.decoder.named_parameters())) if is_bundled else None
@@ -73,40 +73,35 @@ class Native:
         return self._fp32_network().stored_tensors()
 
     def describe(self, earlier: ModelInfo) -> ModelInfo:
-        weights = weights_of(self.tensors())
-        return StoredModel.of(
-            edited_name(earlier), earlier.config, weights, realism=earlier.realism
-        ).info
+        return edited_info(earlier, self.tensors())
 
     @property
     def _device(self) -> torch.device:
         return self.network.encoder.project.weight.device
 
     def _decoder(self, realism: float, precision: Precision) -> Decoder:
-        decoder, fast = self._fp32_network().decoder, None
-        if precision == "auto":
-            fast = (
-                "fp16"
-                if self._device.type == "cuda"
-                else "bf16"
-                if has_fast_bf16(self._device)
-                else None
-            )
+        decoder, dtype = self._fp32_network().decoder, self._dtype_to_try(precision)
 
         def freeze() -> Decoder:
-            if not fast:
-                return decoder.frozen(realism, DTYPES.get(precision, torch.float32))
-            reduced = decoder.frozen(realism, DTYPES[fast])
-            if (
-                fast == "bf16"
-                and self._trusted
-                and self._trusted.fits(dict(decoder.named_parameters()))
-            ):
-                return reduced
+            frozen = decoder.frozen(realism, dtype)
+            if precision != "auto" or self._needs_no_probe(dtype):
+                return frozen
             exact = decoder.frozen(realism)
-            return reduced if decodes_alike(self.network, exact, reduced) else exact
+            return frozen if decodes_alike(self.network, exact, frozen) else exact
 
-        return self._decoders.get(decoder, (realism, precision, fast), freeze)
+        return self._decoders.get(decoder, (realism, precision, dtype), freeze)
+
+    def _dtype_to_try(self, precision: Precision) -> torch.dtype:
+        if precision != "auto":
+            return DTYPES[precision]
+        if self._device.type == "cuda":
+            return torch.float16
+        return torch.bfloat16 if has_fast_bf16(self._device) else torch.float32
+
+    def _needs_no_probe(self, dtype: torch.dtype) -> bool:
+        if dtype == torch.bfloat16 and self._trusted:
+            return self._trusted.fits(dict(self.network.decoder.named_parameters()))
+        return dtype == torch.float32
 
     def _fp32_network(self) -> Autoencoder:
         if (dtype := self.network.encoder.project.weight.dtype) != torch.float32:
@@ -117,8 +112,8 @@ class Native:
         return self.network
 
 
-class _Derived:
-    """Frozen copies of a module, which are made again when its weights change or move."""
+class _FrozenCopies:
+    """Of one module. They are made again when its weights change or move."""
 
     def __init__(self) -> None:
         self._source: Summary | None = None

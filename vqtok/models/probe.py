@@ -12,7 +12,7 @@ from vqtok.errors import cause_of
 from vqtok.images.read import read_image
 from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
-from vqtok.models.catalog import find_model
+from vqtok.models.catalog import bundled
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import read_model
 from vqtok.nn.networks import Decoder
@@ -45,9 +45,7 @@ def decodes_alike(network: Autoencoder, exact: Decoder, reduced: Decoder) -> boo
 
 @cache
 def _is_cuda_sound() -> bool:
-    path = find_model("f8-v2")
-    assert isinstance(path, Path)
-    model = read_model(path)
+    model = read_model(next(path for path in bundled() if path.stem == "f8-v2"))
     assert isinstance(model.info.config, ModelConfig)
     network, pixels = Autoencoder(model.info.config).eval(), torch.from_numpy(photo(32))
     network.load_weights(model.weights)

@@ -31,11 +31,9 @@ class Pass(NamedTuple):
     lanes: int
 
     @classmethod
-    def on(
-        cls, device: torch.device, tile_size: int = TILE_SIZE, pixels: int | None = None
-    ) -> "Pass":
-        usual = _CPU_PASS_PIXELS if device.type == "cpu" else _GPU_PASS_PIXELS
-        return cls(device, tile_size, pixels or usual, lanes_on(device))
+    def on(cls, device: torch.device, tile_size: int = TILE_SIZE) -> "Pass":
+        pixels = _CPU_PASS_PIXELS if device.type == "cpu" else _GPU_PASS_PIXELS
+        return cls(device, tile_size, pixels, lanes_on(device))
 
     @staticmethod
     def least(several: list["Pass"]) -> "Pass":

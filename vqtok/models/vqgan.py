@@ -7,7 +7,7 @@ from vqtok.errors import VqtokError
 from vqtok.models.autoencoder import to_levels
 from vqtok.models.backend import whole_batches, whole_input
 from vqtok.models.config import Layer, VqganConfig
-from vqtok.models.file import ModelInfo, Precision, StoredModel, Weights, edited_name, weights_of
+from vqtok.models.file import ModelInfo, Precision, Weights, edited_info
 from vqtok.models.tiled import Pass
 from vqtok.nn import vqgan as layers
 from vqtok.nn.codebook import CodebookUpdate
@@ -122,10 +122,7 @@ class VqganBackend:
         return dict(self.network.named_parameters())
 
     def describe(self, earlier: ModelInfo) -> ModelInfo:
-        weights = weights_of(self.tensors())
-        return StoredModel.of(
-            edited_name(earlier), earlier.config, weights, filter=earlier.filter
-        ).info
+        return edited_info(earlier, self.tensors())
 
     def _dtype(self, precision: Precision) -> torch.dtype:
         if (dtype := next(self.network.parameters()).dtype) != torch.float32:
