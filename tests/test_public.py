@@ -310,10 +310,12 @@ def test_a_name_is_fetched_once(cli, hub, llamagen, monkeypatch):
 
 
 def test_a_colleagues_model_on_the_hub(hub, llamagen):
-    hub.files["/team/ours/resolve/main/model.safetensors"] = llamagen.read_bytes()
+    hub.files["/group/ours/resolve/main/model.safetensors"] = llamagen.read_bytes()
     save_photo("a.png")
-    assert json.loads(hub("encode", "a.png", "-m", "hf://team/ours", "--json").stdout)["encoded"]
-    assert "vqtok import hf://team/other" in hub("encode", "a.png", "-m", "hf://team/other").stderr
+    assert json.loads(hub("encode", "a.png", "-m", "hf://group/ours", "--json").stdout)["encoded"]
+    assert (
+        "vqtok import hf://group/other" in hub("encode", "a.png", "-m", "hf://group/other").stderr
+    )
 
 
 @pytest.mark.cuda

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Ranks of a bulk job may finish hours apart. torchrun ends the rest if one of them dies.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -41,32 +41,35 @@ def _is_child_of_rank(parent: int) -> bool:
     return False
 
 
-def is_first_process() -> bool:
+def is_main_process() -> bool:
     return not is_launched() or os.environ["RANK"] == "0"
 
 
 @dataclass(eq=False)
-class Team:
-    """With one member, every method does its work alone."""
+class ProcessGroup:
+    """The ranks of a job. With one rank, every method does its work alone."""
 
     rank: int = 0
     size: int = 1
-    objects: Any = None  # a patient process group, for Python objects
+    objects: Any = None  # for Python objects, with a long timeout
     tensors: Any = None  # the device's own process group; None is the default one
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
-        """Every member's `value`, in order of rank."""
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
             _collectives().all_gather_object(values, value, self.objects)
         return values
 
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Every member's result of `work`. One's error is raised on all, so that none hangs."""
+    def barrier(self) -> None:
+        self.all_gather(None)
+
+    def run_on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. One's error is raised on all, so that none hangs."""
         if self.size == 1:
             return [work()]
         outcome: Any
@@ -74,71 +77,73 @@ class Team:
             outcome = work()
         except VqtokError as error:
             outcome = error
-        outcomes = self.gather(outcome)
+        outcomes = self.all_gather(outcome)
         for outcome in outcomes:
             if isinstance(outcome, VqtokError):
                 raise outcome
         return outcomes
 
-    def first(self, work: Callable[[], T]) -> T:
-        """The first member does `work`, and all get its result."""
-        results: list[Any] = self.each(lambda: work() if self.leads else None)
+    def run_on_main(self, work: Callable[[], T]) -> T:
+        """The main rank does `work`, and all get its result."""
+        results: list[Any] = self.run_on_each(lambda: work() if self.is_main else None)
         return results[0]
 
-    def sum(self, tensor: "torch.Tensor") -> "torch.Tensor":
+    def all_reduce(self, tensor: "torch.Tensor") -> "torch.Tensor":
         if self.size > 1:
             _collectives().all_reduce(tensor, group=self.tensors)
         return tensor
 
-    def from_first(self, tensor: "torch.Tensor") -> "torch.Tensor":
+    def broadcast(self, tensor: "torch.Tensor") -> "torch.Tensor":
         if self.size > 1:
             _collectives().broadcast(tensor, 0, self.tensors)
         return tensor
 
     def average(self, tensors: Sequence["torch.Tensor"]) -> list["torch.Tensor"]:
-        """Each tensor's mean over the members, in one exchange."""
+        """Each tensor's mean over the ranks, in one exchange."""
         if self.size == 1:
             return list(tensors)
         import torch
 
-        flat = self.sum(torch.cat([tensor.reshape(-1) for tensor in tensors])) / self.size
+        flat = self.all_reduce(torch.cat([tensor.reshape(-1) for tensor in tensors])) / self.size
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
-def host_team() -> Team:
+def default_group() -> ProcessGroup:
     """The ranks of the host program's own process group, if it has one."""
     dist = _collectives()
-    return Team(dist.get_rank(), dist.get_world_size()) if _has_group() else ALONE
+    return ProcessGroup(dist.get_rank(), dist.get_world_size()) if _has_group() else SINGLE_PROCESS
 
 
 @contextmanager
-def joined(distributed: bool, device: "torch.device | None" = None) -> Iterator[Team]:
+def process_group(
+    distributed: bool, device: "torch.device | None" = None
+) -> Iterator[ProcessGroup]:
     """Join the other ranks in groups of our own. Give `device` to exchange tensors on it."""
     if not distributed:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     dist, is_guest = _collectives(), _has_group()
     if not is_guest:
         if not all(map(os.environ.get, _LAUNCH_VARIABLES)):
             raise UsageError("distributed=True needs a process group. Start it with torchrun.")
-        dist.init_process_group("gloo", timeout=_PATIENCE)
-    team = Team(dist.get_rank(), dist.get_world_size())
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+    group = ProcessGroup(dist.get_rank(), dist.get_world_size())
     try:
-        team.objects = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        group.objects = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         if device is not None:
             # With torch's own timeout: in training, a silent rank is a fault.
-            team.tensors = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-        yield team
+            group.tensors = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+        yield group
     finally:
         # A group's threads end with its last reference. Left until Python exits, they abort it.
         for name in ("tensors", "objects"):
-            if getattr(team, name) is not None:
-                dist.destroy_process_group(getattr(team, name))
-                setattr(team, name, None)
+            if getattr(group, name) is not None:
+                dist.destroy_process_group(getattr(group, name))
+                setattr(group, name, None)
         if not is_guest:
             dist.destroy_process_group()
 

@@ -13,7 +13,7 @@ import typer
 
 from vqtok.cli import decode, encode, export, importing, info, models, stats, train
 from vqtok.cli.output import Notices, complain
-from vqtok.distributed import is_first_process
+from vqtok.distributed import is_main_process
 from vqtok.errors import UsageError, VqtokError
 
 _RANK_GRACE_SECONDS = 10
@@ -59,7 +59,7 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="vqtok")
     except VqtokError as error:
         # Ranks mostly fail together, and the first has said why by the time torchrun ends the rest.
-        if not is_first_process():
+        if not is_main_process():
             time.sleep(_RANK_GRACE_SECONDS)
         complain(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)

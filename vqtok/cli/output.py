@@ -20,7 +20,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from vqtok.distributed import is_first_process
+from vqtok.distributed import is_main_process
 
 if TYPE_CHECKING:
     from vqtok.jobs.decode import DecodeResult
@@ -77,7 +77,7 @@ def conclude(
     tolerated: int = 0,
 ) -> None:
     """Print a command's result, then what failed on the way, and set the exit status."""
-    if not is_first_process():
+    if not is_main_process():
         return
     if as_json:
         print(as_json_text(result))
@@ -129,7 +129,7 @@ def show_inputs(passed_over: Mapping[str, int], picture_fields: Mapping[str, int
 
 
 def progress_bar(*columns: ProgressColumn, quiet: bool) -> Progress:
-    hidden = quiet or not is_first_process() or not stderr.is_terminal
+    hidden = quiet or not is_main_process() or not stderr.is_terminal
     return Progress(*columns, console=stderr, transient=True, disable=hidden, redirect_stdout=False)
 
 
@@ -154,7 +154,7 @@ def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], N
     rate = TextColumn("{task.fields[rate]:,.1f} images/s")
     count = TextColumn("{task.fields[count]}")
     columns = (TextColumn(verb), BarColumn(), count, rate, TimeRemainingColumn())
-    log, began = log_lines(quiet=quiet or not is_first_process()), time.monotonic()
+    log, began = log_lines(quiet=quiet or not is_main_process()), time.monotonic()
     with progress_bar(*columns, quiet=quiet) as bar:
         task = bar.add_task("", total=None, rate=0.0, count="")
 

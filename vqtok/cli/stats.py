@@ -8,7 +8,7 @@ import typer
 
 from vqtok.cli import options
 from vqtok.cli.output import as_json_text, conclude, counted, image_progress, notice, say, tolerance
-from vqtok.distributed import is_first_process, is_launched
+from vqtok.distributed import is_launched, is_main_process
 from vqtok.errors import UsageError
 from vqtok.limits import MAX_PIXELS
 
@@ -114,7 +114,7 @@ def stats(
             on_progress=on_progress,
             on_notice=notice,
         )
-    if not is_first_process():
+    if not is_main_process():
         return
     figures = result.figures()
     if csv:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from vqtok.distributed import Team, joined
+from vqtok.distributed import ProcessGroup, process_group
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
@@ -81,11 +81,11 @@ def decode_files(
     began = time.monotonic()
     plan.aim(output, format, sheet=sheet)
     folder = plan.target.folder
-    with joined(distributed) as team, owning(folder, team) if folder else nullcontext():
+    with process_group(distributed) as group, owning(folder, group) if folder else nullcontext():
         if sheet:
-            done = team.first(lambda: _draw_sheet(plan, on_progress, force=force))
+            done = group.run_on_main(lambda: _draw_sheet(plan, on_progress, force=force))
         else:
-            done = _write_each(plan, team, workers, on_progress, force=force)
+            done = _write_each(plan, group, workers, on_progress, force=force)
     failed = list(plan.failed)
     if not done.decoded and not done.images and len(failed) == 1:
         raise VqtokError(failed[0])
@@ -108,28 +108,30 @@ def decode_files(
 
 
 def _write_each(
-    plan: Plan, team: Team, workers: int | None, on_progress: Progress, *, force: bool
+    plan: Plan, group: ProcessGroup, workers: int | None, on_progress: Progress, *, force: bool
 ) -> _Done:
     actions, last, folders = bytearray(), None, set()
     for last in plan.tasks():
         actions.append(plan.action_for(last, force=force))
         folders.add(last.path.parent)
-    for folder in folders if plan.target.folder and team.leads else ():
+    for folder in folders if plan.target.folder and group.is_main else ():
         remove_partial_files(folder)
-    team.gather(None)  # every rank has judged the output as it was
+    group.barrier()  # every rank has judged the output as it was
     total = len(actions) - actions.count(Action.SKIP)
 
     def write_mine() -> list[str]:
         todo = (pair for pair in zip(plan.tasks(), actions, strict=False) if pair[1])
-        mine = islice(todo, team.rank, None, team.size)
+        mine = islice(todo, group.rank, None, group.size)
         with Saver(workers) as saver:
             for number, ((task, action), pixels) in enumerate(_decoded(plan, mine), 1):
                 saver.save(task.path, pixels, task.stamp, replace=action == Action.REPLACE)
                 del pixels
-                on_progress(min(total, number * team.size), total)
+                on_progress(min(total, number * group.size), total)
         return saver.failed
 
-    unwritten = [message for part in team.each(write_mine) for message in part] if total else []
+    unwritten = (
+        [message for part in group.run_on_each(write_mine) for message in part] if total else []
+    )
     plan.failed.update(dict.fromkeys(unwritten))
     is_single = last and len(actions) == 1 and not plan.target.folder
     return _Done(

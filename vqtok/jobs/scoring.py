@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vqtok.distributed import Team
+from vqtok.distributed import ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
 from vqtok.jobs.batching import concatenated
@@ -68,9 +68,9 @@ class _Score(NamedTuple):
     decoded: np.ndarray | None  # only if it is to be saved
 
 
-def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) -> None:
+def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: ProcessGroup) -> None:
     """Fill in `result`."""
-    device, total = choose_device(scoring.device), scan.total(team.size, scoring.limit)
+    device, total = choose_device(scoring.device), scan.total(group.size, scoring.limit)
     tally = Tally()
     tokenizers = [load(model, device, precision=scoring.precision) for model in scoring.models]
     measured = [
@@ -116,7 +116,7 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
 
     def samples(pool: Workers) -> Iterable[Sample]:
         visit = Visit(tally.account, reads_pictures=True, pool=pool, on_open=total.add)
-        return islice(scan.samples(visit, team.rank, team.size), scoring.limit)
+        return islice(scan.samples(visit, group.rank, group.size), scoring.limit)
 
     def score_mine() -> tuple[list[tuple[int, int]], list[Statistics], int, Tally]:
         numbers, multi_frame = [], 0
@@ -145,13 +145,15 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, team: Team) 
 
     with ExitStack() as stack:
         if scoring.folder:
-            stack.enter_context(owning(scoring.folder, team))
+            stack.enter_context(owning(scoring.folder, group))
             names = told_apart(
                 [ModelName(name=_ORIGINALS, fingerprint=""), *(s.model for s in measured)]
             )
             result.saved = [scoring.folder / _as_folder_name(n) for n in names]
-            result.replaced = team.first(lambda: _clear(result.saved, result.inputs, scoring.force))
-        numbers, parts, multi_frames, tallies = zip(*team.each(score_mine), strict=True)
+            result.replaced = group.run_on_main(
+                lambda: _clear(result.saved, result.inputs, scoring.force)
+            )
+        numbers, parts, multi_frames, tallies = zip(*group.run_on_each(score_mine), strict=True)
     whole = Tally.of(tallies)
     result.failed, result.failed_inputs = list(whole.failed), sum(whole.failed.values())
     result.passed_over = dict(whole.account.passed_over.most_common())

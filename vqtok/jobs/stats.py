@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from vqtok.distributed import joined
+from vqtok.distributed import process_group
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.jobs.subject import subject_of
@@ -122,8 +122,8 @@ def measure(
                 on_progress,
             )
             result.scan = Scan(paths, selection, scoring.folder, split=split)
-            with joined(distributed) as team:
-                score_images(result, result.scan, scoring, team)
+            with process_group(distributed) as group:
+                score_images(result, result.scan, scoring, group)
     if result.failed and not any(statistics.rows for statistics in result.measured):
         others = len(result.failed) - 1
         raise VqtokError(result.failed[0] + bool(others) * f" The other {others:,} failed too.")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vqtok.distributed import Team
+from vqtok.distributed import ProcessGroup
 from vqtok.nn.lookup import nearest_codes
 
 PATIENCE = 40.0
@@ -92,13 +92,13 @@ class Revival(nn.Module):
         self.register_buffer("idle_tokens", torch.zeros(size, dtype=torch.int64, device="cpu"))
 
     def forward(
-        self, codebook: Tensor, latents: Tensor, errors: Tensor, counts: Tensor, team: Team
+        self, codebook: Tensor, latents: Tensor, errors: Tensor, counts: Tensor, group: ProcessGroup
     ) -> Tensor:
         """Replace dead rows of `codebook` in place, and return their mask.
 
         No shape here depends on how many are dead, so an accelerator never waits for the host.
         """
-        self.idle_tokens.add_(len(latents) * team.size).masked_fill_(counts > 0, 0)
+        self.idle_tokens.add_(len(latents) * group.size).masked_fill_(counts > 0, 0)
         dead = self.idle_tokens > self.limit
         # Spread a mass revival over batches, or all the new codes would come from a few images.
         turns = dead.cumsum(0)
@@ -107,6 +107,6 @@ class Revival(nn.Module):
         totals = (errors.nan_to_num(0.0, 0.0) + 1e-20).cumsum(0)
         draws = (turns - 0.5) / dead.sum().clamp(min=1) * totals[-1]
         drawn = torch.searchsorted(totals, draws).clamp_(max=len(latents) - 1)
-        codebook.copy_(torch.where(dead[:, None], team.from_first(latents[drawn]), codebook))
+        codebook.copy_(torch.where(dead[:, None], group.broadcast(latents[drawn]), codebook))
         self.idle_tokens.masked_fill_(dead, 0)
         return dead

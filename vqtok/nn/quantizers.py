@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vqtok.distributed import Team, host_team
+from vqtok.distributed import ProcessGroup, default_group
 from vqtok.nn.codebook import CodebookUpdate, KMeansStart, LossUpdate, Revival
 from vqtok.nn.estimators import GradientEstimator, StraightThrough
 from vqtok.nn.lookup import is_exporting, nearest_codes
@@ -32,7 +32,7 @@ class Quantizer(nn.Module):
 
     size: int
     # The ranks that train it together. None is the host program's process group, if it has one.
-    team: Team | None = None
+    process_group: ProcessGroup | None = None
 
     def indices_of(self, latents: Tensor) -> Tensor:
         """(..., d) -> (...), with no effect on training state."""
@@ -90,7 +90,9 @@ class VectorQuantizer(Quantizer):
     def start_from(self, latents: Tensor) -> None:
         """Place the codes. Without this call, the first training batch places them."""
         flat = self.lookup(latents.float()).reshape(-1, self.codebook.shape[1])
-        self.codebook.copy_((self.team or host_team()).from_first(self.start(flat, self.size)))
+        self.codebook.copy_(
+            (self.process_group or default_group()).broadcast(self.start(flat, self.size))
+        )
         self.started.fill_(True)
 
     def codes(self) -> Tensor:
@@ -134,16 +136,16 @@ class VectorQuantizer(Quantizer):
     def _maintain(self, latents: Tensor, codes: Tensor, indices: Tensor) -> Tensor:
         if not self.training or (type(self.update) is CodebookUpdate and self.revival is None):
             return indices.new_zeros(())
-        team = self.team or host_team()
+        group = self.process_group or default_group()
         errors = (latents - codes).square().sum(-1).reshape(-1)
         latents = latents.reshape(len(errors), -1)
         counted = functional.pad(latents, (0, 1), value=1.0)
         totals = counted.new_zeros(self.size, counted.shape[1])
-        totals = team.sum(totals.index_add_(0, indices.reshape(-1), counted))
+        totals = group.all_reduce(totals.index_add_(0, indices.reshape(-1), counted))
         self.update.observe(self.codebook, totals[:, :-1], totals[:, -1])
         if self.revival is None:
             return indices.new_zeros(())
-        revived = self.revival(self.codebook, latents, errors, totals[:, -1], team)
+        revived = self.revival(self.codebook, latents, errors, totals[:, -1], group)
         self.update.forget(revived)
         return revived.sum()
 

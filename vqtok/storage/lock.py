@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 
-from vqtok.distributed import ALONE, Team
+from vqtok.distributed import SINGLE_PROCESS, ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.storage.atomic import writing
 from vqtok.storage.locations import Location
@@ -18,14 +18,14 @@ _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524}
 
 
 @contextmanager
-def owning(folder: Location, team: Team = ALONE) -> Iterator[None]:
+def owning(folder: Location, group: ProcessGroup = SINGLE_PROCESS) -> Iterator[None]:
     """Make and lock `folder`. The system drops the lock if the job is killed.
 
     Folders made here are removed again if they end up empty. A store has neither folders nor locks.
     """
     with ExitStack() as stack:
         if isinstance(folder, Path):
-            team.first(lambda: stack.enter_context(_locked(folder)))
+            group.run_on_main(lambda: stack.enter_context(_locked(folder)))
         yield
 
 

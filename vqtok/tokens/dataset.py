@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from vqtok.distributed import host_team
+from vqtok.distributed import default_group
 from vqtok.errors import UsageError
 from vqtok.sources.annotation import caption_in, captions_in
 from vqtok.storage.locations import PathLike
@@ -112,9 +112,9 @@ class BucketSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        team = host_team()
-        self.rank = team.rank if rank is None else rank
-        self.world_size = team.size if world_size is None else world_size
+        group = default_group()
+        self.rank = group.rank if rank is None else rank
+        self.world_size = group.size if world_size is None else world_size
         if batch_size < 1 or not 0 <= self.rank < self.world_size:
             raise UsageError("batch_size must be at least 1, and rank below world_size.")
         self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last

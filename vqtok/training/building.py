@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vqtok import nn as parts
-from vqtok.distributed import Team
+from vqtok.distributed import ProcessGroup
 from vqtok.models.autoencoder import Autoencoder, fixed_quantizer
 from vqtok.nn.precision import has_fast_bf16
 from vqtok.stats.lpips import Lpips
@@ -23,10 +23,10 @@ _COMPILED_MINUTES, _COMPILED_STEPS = 3, 10_000
 
 
 def network(
-    recipe: Recipe, base: Autoencoder | None, generator: torch.Generator, team: Team
+    recipe: Recipe, base: Autoencoder | None, generator: torch.Generator, group: ProcessGroup
 ) -> Autoencoder:
     built = Autoencoder(recipe.architecture(), quantizer(recipe, generator), generator)
-    built.quantizer.team = team
+    built.quantizer.process_group = group
     if base:
         built.continue_from(base)
     built.encoder.requires_grad_(not recipe.decoder_only)

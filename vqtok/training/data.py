@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from vqtok.devices import usable_cores
-from vqtok.distributed import ALONE, Team
+from vqtok.distributed import SINGLE_PROCESS, ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.sources.names import INPUT_KINDS
@@ -42,13 +42,17 @@ Versions = list[tuple[np.ndarray, float]]  # a picture at each scale, with its c
 
 class TrainingData:
     def __init__(
-        self, inventory: Inventory, recipe: Recipe, device: torch.device, team: Team = ALONE
+        self,
+        inventory: Inventory,
+        recipe: Recipe,
+        device: torch.device,
+        group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.recipe, self._inventory, self._device, self._rank = (
             recipe,
             inventory,
             device,
-            team.rank,
+            group.rank,
         )
         self._stride = recipe.architecture().stride
         self._options = ReadOptions(recipe.size, recipe.filter)
@@ -75,7 +79,7 @@ class TrainingData:
         self.held_out = any(self._read(sample) is not None for sample in rest)
         rest = rest if self.held_out else samples
         self.images = len(rest)
-        self._samples = rest[team.rank :: team.size] if len(rest) >= 16 * team.size else rest
+        self._samples = rest[group.rank :: group.size] if len(rest) >= 16 * group.size else rest
 
         # A lone validation image is too little to size crops and memory by.
         more = map(self._read, islice(rest, max(0, 32 - len(shapes))))

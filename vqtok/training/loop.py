@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vqtok.distributed import joined
+from vqtok.distributed import process_group
 from vqtok.errors import UsageError, VqtokError, damaged
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
@@ -84,8 +84,8 @@ def train(
         if target.type == "cuda":
             stack.enter_context(torch.cuda.device(target))
         stack.enter_context(torch.enable_grad())
-        team = stack.enter_context(joined(distributed, target))
-        stack.enter_context(owning(run.path, team))
+        group = stack.enter_context(process_group(distributed, target))
+        stack.enter_context(owning(run.path, group))
         base = saved = network = None
         if resume:
             saved, state = run.read_checkpoint()
@@ -102,7 +102,7 @@ def train(
         if recipe.objective == "realism":
             lpips = load_lpips("The realism objective", on_notice).to(target)
         # None is still checking the folder when the first one writes.
-        team.first(lambda: remove_partial_files(run.path))
+        group.run_on_main(lambda: remove_partial_files(run.path))
 
         selection = Selection(
             listed(layout),
@@ -112,10 +112,12 @@ def train(
             min_size=min_size,
             reads="splits",
         )
-        inventory = inventory_for(paths, selection, run, saved, on_warning if team.leads else None)
+        inventory = inventory_for(
+            paths, selection, run, saved, on_warning if group.is_main else None
+        )
         stack.callback(inventory.close)
-        data = stack.enter_context(closing(TrainingData(inventory, recipe, target, team)))
-        learner = Learner(recipe, target, network, lpips, team, on_warning)
+        data = stack.enter_context(closing(TrainingData(inventory, recipe, target, group)))
+        learner = Learner(recipe, target, network, lpips, group, on_warning)
         if saved:
             try:
                 learner.restore(state)
@@ -139,10 +141,10 @@ def train(
             }
         )
         end = _run_steps(learner, data, run, start, on_progress, on_warning)
-        for problems in team.gather(list(inventory.skipped)):
+        for problems in group.all_gather(list(inventory.skipped)):
             for problem in problems:
                 inventory.skip(problem)
-        return _finish(learner, data, inventory, lpips, run, end) if team.leads else None
+        return _finish(learner, data, inventory, lpips, run, end) if group.is_main else None
 
 
 def _run_steps(
@@ -153,7 +155,7 @@ def _run_steps(
     on_progress: Callable[[float, Entry], None],
     on_warning: Callable[[str], None],
 ) -> CheckpointInfo:
-    recipe, team, monitor = learner.recipe, learner.team, Monitor(learner.recipe)
+    recipe, group, monitor = learner.recipe, learner.group, Monitor(learner.recipe)
     step, seconds, first = saved.step, saved.seconds, saved.step
 
     def checkpoint() -> CheckpointInfo:
@@ -161,14 +163,14 @@ def _run_steps(
         if not all(np.isfinite(values).all() for values in state.values()):
             raise NonFiniteStep
         info = saved.model_copy(update={"step": step, "seconds": seconds})
-        team.first(lambda: run.save_checkpoint(info, state))
+        group.run_on_main(lambda: run.save_checkpoint(info, state))
         return info
 
     data.batch(step)  # the first decoding of the images is not training time
     try:
         with _stop_requests() as stop:
             saved = checkpoint()
-            team.first(lambda: run.rewind_log(step))
+            group.run_on_main(lambda: run.rewind_log(step))
             began = time.monotonic() - seconds
             while (progress := _progress(recipe, step, seconds)) < 1:
                 learner.step(data.batch(step), step, progress)
@@ -177,13 +179,13 @@ def _run_steps(
                     began = time.monotonic() - seconds  # nor are compiling and capturing
                 # The first rank's clock and any rank's signal decide for all.
                 clocks, stops = zip(
-                    *team.gather((time.monotonic() - began, stop.is_set())), strict=True
+                    *group.all_gather((time.monotonic() - began, stop.is_set())), strict=True
                 )
                 seconds, stopping = clocks[0], any(stops)
                 progress = _progress(recipe, step, seconds)
                 if step % _LOG_EVERY == 0 or step == 1 or progress >= 1:
                     entry = monitor.entry(step, seconds, *learner.read_figures())
-                    if team.leads:
+                    if group.is_main:
                         run.append_log(entry)
                         on_progress(min(progress, 1), entry)
                         if warning := monitor.collapse_warning(entry):

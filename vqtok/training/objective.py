@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vqtok.distributed import Team
+from vqtok.distributed import ProcessGroup
 from vqtok.nn.blocks import initialise
 from vqtok.nn.networks import Decoder
 from vqtok.nn.precision import without_autocast
@@ -119,7 +119,7 @@ class Realism(Distortion):
         return Verdict(verdict.losses | terms, verdict.figures | figures, critic_loss)
 
     def balance(
-        self, decoder: Decoder, codes: Tensor, pixels: Tensor, strength: float, team: Team
+        self, decoder: Decoder, codes: Tensor, pixels: Tensor, strength: float, group: ProcessGroup
     ) -> None:
         """Weigh each discriminator so that its gradient on the pixels is a set share of LPIPS's."""
         with torch.no_grad():
@@ -139,7 +139,7 @@ class Realism(Distortion):
             ]
         )
         wanted = (self.shares * pulls[0] / pulls[1:]).nan_to_num(0, 0, 0)
-        wanted = team.average([wanted.clamp(max=_LARGEST_ADVERSARIAL_WEIGHT) * strength])[0]
+        wanted = group.average([wanted.clamp(max=_LARGEST_ADVERSARIAL_WEIGHT) * strength])[0]
         self.adversarial_weights.lerp_(wanted, _BALANCING_RATE)
 
     def _perceive(

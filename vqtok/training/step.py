@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vqtok.distributed import ALONE, Team
+from vqtok.distributed import SINGLE_PROCESS, ProcessGroup
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.file import Weights
 from vqtok.nn import EMAUpdate, VectorQuantizer
@@ -40,13 +40,13 @@ class Learner:
         device: torch.device,
         base: Autoencoder | None = None,
         lpips: Lpips | None = None,
-        team: Team = ALONE,
+        group: ProcessGroup = SINGLE_PROCESS,
         on_warning: Callable[[str], None] = lambda message: None,
     ) -> None:
-        self.recipe, self.device, self.team = recipe, device, team
+        self.recipe, self.device, self.group = recipe, device, group
         self.dtype = building.compute_dtype(recipe, device)
         generator = torch.Generator().manual_seed(recipe.seed)
-        self.network = building.network(recipe, base, generator, team)
+        self.network = building.network(recipe, base, generator, group)
         self.objective = building.objective(recipe, self.network, lpips, generator).to(device)
         self.network.to(device)
         self.trained: list[Tensor] = [p for p in self.network.parameters() if p.requires_grad]
@@ -66,7 +66,7 @@ class Learner:
         self._judge = compiled(self.objective, wants_compiling, on_warning)
         # Collectives inside a graph can hang every rank, where a plain step is merely slower.
         self._replay = Replayed(
-            self._train_on, device.type == "cuda" and team.size == 1, on_warning
+            self._train_on, device.type == "cuda" and group.size == 1, on_warning
         )
 
     @torch.no_grad()
@@ -138,9 +138,9 @@ class Learner:
 
     def _update(self) -> Tensor:
         """Move the weights along their gradients, and return the network's gradient norm."""
-        if self.team.size > 1:
+        if self.group.size > 1:
             own = [p.grad for p in (*self.trained, *self.critics) if p.grad is not None]
-            torch._foreach_copy_(own, self.team.average(own))
+            torch._foreach_copy_(own, self.group.average(own))
         norm = nn.utils.get_total_norm([p.grad for p in self.trained if p.grad is not None])
         limit = _LONGEST_GRADIENT * self._usual_norm
         nn.utils.clip_grads_with_norm_(self.trained, 1.0, norm / limit)
@@ -159,13 +159,13 @@ class Learner:
         with self._autocast():
             with torch.no_grad():
                 codes = quantizer.codes_of(quantizer.indices_of(self.network.encoder(pixels)))
-            objective.balance(self.network.decoder, codes, pixels, strength, self.team)
+            objective.balance(self.network.decoder, codes, pixels, strength, self.group)
 
     def read_figures(self) -> tuple[dict[str, float], CodebookUsage]:
         """Means and code counts since the last reading, over all ranks. This does wait."""
-        sums = (self.team.sum(self._sums) / self.team.size).tolist()
+        sums = (self.group.all_reduce(self._sums) / self.group.size).tolist()
         usage = CodebookUsage(len(self._counts))
-        usage.counts += self.team.sum(self._counts).cpu().numpy()
+        usage.counts += self.group.all_reduce(self._counts).cpu().numpy()
         if not np.isfinite(sums).all():
             raise NonFiniteStep
         means = {name: total / self._steps for name, total in zip(self._names, sums, strict=False)}

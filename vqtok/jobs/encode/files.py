@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vqtok.distributed import Team
+from vqtok.distributed import ProcessGroup
 from vqtok.errors import UsageError, VqtokError
 from vqtok.jobs.encode.encoder import Encoder
 from vqtok.jobs.encode.meaning import count_change, described
@@ -56,15 +56,19 @@ def open_folder(
 
 
 def fill_folder(
-    folder: Path, target: EncodeTarget, settings: Settings, team: Team, result: EncodeResult
+    folder: Path,
+    target: EncodeTarget,
+    settings: Settings,
+    group: ProcessGroup,
+    result: EncodeResult,
 ) -> None:
-    model, record, store, sources = open_folder(folder, target, settings, is_owner=team.leads)
+    model, record, store, sources = open_folder(folder, target, settings, is_owner=group.is_main)
     encoder, tally, request = Encoder(settings, model), Tally(), settings.request
     store.before_first_write = partial(record.save, folder)
 
     def fill() -> tuple[Tally, np.ndarray]:
         for scan in sources.scans:
-            for sample, reading, made in _results(scan, encoder, settings, team, tally, store):
+            for sample, reading, made in _results(scan, encoder, settings, group, tally, store):
                 old = store.claim(sample.name)
                 if tokens := not reading.problem and (made or old):
                     before = old and old.info
@@ -89,8 +93,8 @@ def fill_folder(
                     encoder.count(encoded, is_new=made is not None)
         return tally, store.finish_claims()
 
-    team.gather(None)  # every rank has judged the folder as it was
-    tallies, claims = zip(*team.each(fill), strict=True)
+    group.barrier()  # every rank has judged the folder as it was
+    tallies, claims = zip(*group.run_on_each(fill), strict=True)
     whole, orphans = _merged(tallies, sources.scans[0]), np.flatnonzero(~np.any(claims, 0))
     prunes = request.prune and not request.append and not any(whole.failed.values())
 
@@ -102,15 +106,15 @@ def fill_folder(
         if whole.images and final != Collection.read(folder):
             final.save(folder)
 
-    team.first(finish)
+    group.run_on_main(finish)
     result.set_inputs(sources.scans, whole, whole.numbered_classes())
-    result.set_tokens(model, whole, team.gather(encoder.figures))
+    result.set_tokens(model, whole, group.all_gather(encoder.figures))
     result.dropped = len(orphans) if prunes else 0
     result.orphaned = len(orphans) - result.dropped + store.strays
 
 
 def write_beside(
-    target: EncodeTarget, settings: Settings, team: Team, result: EncodeResult
+    target: EncodeTarget, settings: Settings, group: ProcessGroup, result: EncodeResult
 ) -> None:
     """Or to the one file that -o names. Every file is checked before any is written."""
     given, paths = settings.selection, settings.paths
@@ -140,7 +144,7 @@ def write_beside(
     encoder, tally = Encoder(settings, model), Tally()
 
     def fill() -> Tally:
-        for sample, _, made in _results(scan, encoder, settings, team, tally):
+        for sample, _, made in _results(scan, encoder, settings, group, tally):
             if made:
                 info = None if target.bare else made.info
                 try:
@@ -157,29 +161,29 @@ def write_beside(
                     result.output, result.picture = files[sample.name], _facts_of(made.info)
         return tally
 
-    team.gather(None)
-    whole = _merged(team.each(fill), scan)
+    group.barrier()
+    whole = _merged(group.run_on_each(fill), scan)
     if len(paths) == 1 and not whole.images:
         raise VqtokError(next(iter(whole.failed)))
     result.set_inputs([scan], whole, [])
-    result.set_tokens(model, whole, team.gather(encoder.figures))
+    result.set_tokens(model, whole, group.all_gather(encoder.figures))
 
 
 def _results(
     scan: Scan,
     encoder: Encoder,
     settings: Settings,
-    team: Team,
+    group: ProcessGroup,
     tally: Tally,
     store: TokenFolder | None = None,
 ) -> Iterator[tuple[Sample, Reading, Encoded | None]]:
     """This rank's. `tally` gets those that failed or were passed over."""
     limit = settings.request.limit
-    total = scan.total(team.size, limit)
+    total = scan.total(group.size, limit)
 
     def samples(pool: Workers) -> Iterator[Sample]:
         visit = Visit(tally.account, reads_pictures=True, pool=pool, on_open=total.add)
-        return islice(scan.samples(visit, team.rank, team.size), limit)
+        return islice(scan.samples(visit, group.rank, group.size), limit)
 
     held = store.held if store else lambda name: ()
     for sample, reading, made in encoder.run(samples, scan.selection, total, held):

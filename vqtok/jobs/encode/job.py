@@ -4,7 +4,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
-from vqtok.distributed import joined
+from vqtok.distributed import process_group
 from vqtok.errors import UsageError
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.jobs.encode.dry_run import preview
@@ -113,12 +113,12 @@ def encode_files(
         preview(target, settings, result)
         return result
     locked = None if part else target.folder  # parts need no lock
-    with joined(distributed) as team, owning(locked, team) if locked else nullcontext():
+    with process_group(distributed) as group, owning(locked, group) if locked else nullcontext():
         if target.folder and pack:
-            make_pack(target.folder, settings, team, result)
+            make_pack(target.folder, settings, group, result)
         elif isinstance(target.folder, Path):
-            fill_folder(target.folder, target, settings, team, result)
+            fill_folder(target.folder, target, settings, group, result)
         else:
-            write_beside(target, settings, team, result)
+            write_beside(target, settings, group, result)
     result.seconds = time.monotonic() - began
     return result

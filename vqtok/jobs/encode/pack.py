@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from vqtok.distributed import Team
+from vqtok.distributed import ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.jobs.encode.commit import Committed, commit
 from vqtok.jobs.encode.encoder import Encoder
@@ -42,7 +42,9 @@ def plan_pack(folder: Location, settings: Settings) -> tuple[Plan, PackWriter]:
     return plan, PackWriter(folder, wanted, model, exists=pack.index is not None)
 
 
-def make_pack(folder: Location, settings: Settings, team: Team, result: EncodeResult) -> None:
+def make_pack(
+    folder: Location, settings: Settings, group: ProcessGroup, result: EncodeResult
+) -> None:
     plan, writer = plan_pack(folder, settings)
     encoder, unopened = Encoder(settings, writer.model), Tally()
 
@@ -56,7 +58,7 @@ def make_pack(folder: Location, settings: Settings, team: Team, result: EncodeRe
                 plan.done[manifest.key][manifest.block] = manifest
 
     def finish() -> tuple[Tally, Committed]:
-        if team.size > 1:  # the ranks may have seen different files
+        if group.size > 1:  # the ranks may have seen different files
             take([do(plan.todo())])
         tally = plan.tally_of(plan.share if settings.request.part else None)
         tally.merge(unopened)
@@ -66,11 +68,11 @@ def make_pack(folder: Location, settings: Settings, team: Team, result: EncodeRe
             raise plan.sources.scans[0].nothing_found(+tally.account.passed_over)
         return tally, commit(plan, writer, tally)
 
-    team.gather(None)  # every rank has judged the pack as it was
-    take(team.each(lambda: do(plan.todo((team.rank, team.size)))))
-    tally, committed = team.first(finish)
+    group.barrier()  # every rank has judged the pack as it was
+    take(group.run_on_each(lambda: do(plan.todo((group.rank, group.size)))))
+    tally, committed = group.run_on_main(finish)
     result.set_inputs(plan.sources.scans, tally, committed.classes)
-    result.set_tokens(writer.model, tally, team.gather(encoder.figures))
+    result.set_tokens(writer.model, tally, group.all_gather(encoder.figures))
     result.renamed, result.orphaned, result.dropped = (
         committed.renamed,
         committed.kept,
