@@ -136,7 +136,7 @@ def sample(images, folder):
 
         def timed(grids, *size, decode=decode, spent=spent, counts=counts):
             began, pixels = time.perf_counter(), decode(grids, *size)
-            threads = torch.get_num_threads()  # a lane has fewer
+            threads = torch.get_num_threads()  # an inference thread has fewer
             spent.append((time.perf_counter() - began) * threads)
             counts.append(len(grids))
             return pixels

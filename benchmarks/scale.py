@@ -54,7 +54,7 @@ def stability(images, folder):
     pictures = reference.decode_grids(grids, width, height).astype(np.int16)
     for change, settings in {
         "tiles of 256": {"tile_size": 256},
-        "batches of 8": {"pass_pixels": 8 * width * height},
+        "batches of 8": {"batch_pixels": 8 * width * height},
         "one thread": {},
     }.items():
         tokenizer = vqtok.load("f8", "cpu", precision="fp32")

@@ -191,7 +191,7 @@ def test_a_huge_array_is_read_by_rows_under_a_memory_cap(tiny_run):
     script = f"""
 import resource, vqtok
 tokenizer = vqtok.load({str(tiny_run)!r})
-tokenizer.pass_pixels = 1
+tokenizer.batch_pixels = 1
 cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (700 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 def stop(done, total):

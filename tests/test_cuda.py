@@ -38,7 +38,7 @@ def test_jobs_agree_with_the_cpus(small_backbone):
     tokens, figures = [], []
     for device in ("cpu", "cuda"):
         tokenizer = vqtok.load("f8", device)
-        tokenizer.pass_pixels = 8 * 64 * 48
+        tokenizer.batch_pixels = 8 * 64 * 48
         vqtok.encode_files("a.npy", device, model=tokenizer, pack=True, flip=True)
         tokens.append(torch.stack([s["tokens"] for s in vqtok.TokenDataset(device, view=1)]))
         figures.append(

@@ -161,7 +161,7 @@ def test_workers_end_with_a_job_whose_death_getppid_does_not_show():
     Path("windows.py").write_text("import os\nos.getppid = lambda parent=os.getppid(): parent\n")
     program = """
 import os
-from vqtok.workers import Workers
+from vqtok.runtime.workers import Workers
 pool = Workers(1, "windows")
 print(pool.result(pool.submit(os.getpid), ""), flush=True)
 os._exit(0)

@@ -126,13 +126,13 @@ def test_a_source_that_is_moved_away_mid_job_costs_no_sample(tiny, nested, force
         if done == 10:
             shutil.move("p", "away")
 
-    tiny.pass_pixels = 64 * 64
+    tiny.batch_pixels = 64 * 64
     try:
         assert vqtok.encode_files(
             "p", "k", **options, force=force, workers=0, on_progress=move
         ).failed
     finally:
-        tiny.pass_pixels = None
+        tiny.batch_pixels = None
     assert sorted(captions("k")) == sorted(names)
 
 

@@ -73,7 +73,7 @@ def test_a_parameter_without_a_gradient_stays_as_it_is():
     for step in range(1, 7):
         layers[0](torch.randn(1, 4, 5, 5)).sum().backward()
         optimizer.step()
-        optimizer.tend(step)
+        optimizer.update_preconditioner(step)
     assert [p.equal(b) for p, b in zip(parameters, before, strict=True)] == [
         False,
         False,

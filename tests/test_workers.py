@@ -17,21 +17,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vqtok
-from vqtok.jobs.batching import in_batches
-from vqtok.models.tiled import Pass
-from vqtok.nn.lanes import lanes_on, open_lanes
-from vqtok.storage.trays import Trays, serve
-from vqtok.workers import Workers
+from vqtok.runtime.batching import BatchLimits, in_batches
+from vqtok.runtime.shared_memory import SharedBuffers, run_call
+from vqtok.runtime.threads import inference_pool, inference_threads
+from vqtok.runtime.workers import Workers
 
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
-def passes(pixels, lanes=1):
-    return Pass.on(torch.device("cpu"))._replace(pixels=pixels, lanes=lanes)
+def limits(pixels, threads=1):
+    return BatchLimits.on(torch.device("cpu"))._replace(pixels=pixels, threads=threads)
 
 
 @given(st.lists(st.sampled_from([None, 1, 2, 3, 50])), st.integers(1, 12), st.integers(1, 3))
-def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels, lanes):
+def test_batches_have_one_shape_and_results_keep_their_order(keys, batch_pixels, threads):
     taken = []
 
     def items():
@@ -41,16 +40,16 @@ def test_batches_have_one_shape_and_results_keep_their_order(keys, pass_pixels, 
 
     def start(batch):
         assert len({key for _, key in batch}) == 1
-        assert len(batch) == 1 or sum(key for _, key in batch) <= pass_pixels
+        assert len(batch) == 1 or sum(key for _, key in batch) <= batch_pixels
         return lambda: [-number for number, _ in batch]
 
     results = in_batches(
-        items(), lambda item: item[1] and (item[1], item[1]), start, passes(pass_pixels, lanes)
+        items(), lambda item: item[1] and (item[1], item[1]), start, limits(batch_pixels, threads)
     )
     count = 0
     for count, ((number, key), result) in enumerate(results, 1):
         assert (number, result) == (count - 1, key and -number)
-        assert sum(taken[number:-1]) <= (6 + 2 * lanes) * pass_pixels
+        assert sum(taken[number:-1]) <= (6 + 2 * threads) * batch_pixels
     assert count == len(keys)
 
 
@@ -61,11 +60,11 @@ def test_alternating_shapes_are_batched_across_the_stream():
         sizes.append(len(batch))
         return lambda: batch
 
-    list(in_batches([1, 2] * 8, lambda key: (key, 1), start, passes(4)))
+    list(in_batches([1, 2] * 8, lambda key: (key, 1), start, limits(4)))
     assert sizes == [4] * 4
 
 
-def test_lanes_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
+def test_threads_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
     both, before = threading.Barrier(2, timeout=30), torch.get_num_threads()
 
     def work(batch):
@@ -73,33 +72,36 @@ def test_lanes_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
             both.wait()
         return [(threading.current_thread() is threading.main_thread(), torch.get_num_threads())]
 
-    sizes = [*[1] * 6, 3]  # the last is too large for a lane
-    found = in_batches(range(7), lambda n: (n, sizes[n]), lambda b: lambda: work(b), passes(1, 2))
+    sizes = [*[1] * 6, 3]  # the last is too large to share the cores
+    found = in_batches(range(7), lambda n: (n, sizes[n]), lambda b: lambda: work(b), limits(1, 2))
     whole, share = (True, before), (False, max(1, before // 2))
     assert [result for _, result in found] == [*[whole] * 4, share, share, whole]
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == before
 
 
-@pytest.mark.parametrize(("threads", "lanes"), [(1, 1), (6, 6), (12, 6), (64, 8)])
-def test_there_are_at_most_eight_lanes_and_none_within_one(monkeypatch, threads, lanes):
+@pytest.mark.parametrize(("cores", "threads"), [(1, 1), (6, 6), (12, 6), (64, 8)])
+def test_there_are_at_most_eight_threads_and_none_within_one(monkeypatch, cores, threads):
     cpu = torch.device("cpu")
-    with open_lanes(2) as pool:
-        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-        assert (lanes_on(cpu), pool.submit(lanes_on, cpu).result()) == (lanes, 1)
+    with inference_pool(2) as pool:
+        monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+        assert (inference_threads(cpu), pool.submit(inference_threads, cpu).result()) == (
+            threads,
+            1,
+        )
 
 
-def test_tiles_in_lanes_give_the_same_tokens_whatever_the_hosts_modes(monkeypatch):
+def test_tiles_in_threads_give_the_same_tokens_whatever_the_hosts_modes(monkeypatch):
     tokenizer, pixels = vqtok.load("f8", "cpu"), photo(200, 150)[None]
     tokenizer.tile_size = 64
-    monkeypatch.setattr("vqtok.models.tiled.lanes_on", lambda device: 1)
+    monkeypatch.setattr("vqtok.runtime.batching.inference_threads", lambda device: 1)
     expected = tokenizer.encode_pixels(pixels)
-    monkeypatch.setattr("vqtok.models.tiled.lanes_on", lambda device: 3)
+    monkeypatch.setattr("vqtok.runtime.batching.inference_threads", lambda device: 3)
     with torch.inference_mode(), torch.autocast("cpu"):
         assert np.array_equal(tokenizer.encode_pixels(pixels), expected)
 
 
-def test_a_lanes_error_reaches_the_job_and_ends_the_lanes():
+def test_an_inference_threads_error_reaches_the_job_and_ends_the_threads():
     before = threading.active_count()
     with pytest.raises(ZeroDivisionError):
         list(
@@ -107,31 +109,36 @@ def test_a_lanes_error_reaches_the_job_and_ends_the_lanes():
                 [6, 5, 4, 3, 2, 1, 0, 7],
                 lambda n: (n, 1),
                 lambda b: lambda: [1 / b[0]],
-                passes(1, 2),
+                limits(1, 2),
             )
         )
     assert threading.active_count() == before
 
 
-def test_lanes_give_what_one_batch_at_a_time_gives(crops, monkeypatch):
-    monkeypatch.setattr("vqtok.models.tiled._CPU_PASS_PIXELS", 4000)
+def test_threads_give_what_one_batch_at_a_time_gives(crops, monkeypatch):
+    monkeypatch.setattr("vqtok.runtime.batching._CPU_BATCH_PIXELS", 4000)
     found = []
-    for lanes in (1, 3):
-        monkeypatch.setattr("vqtok.models.tiled.lanes_on", lambda device, lanes=lanes: lanes)
-        psnr = vqtok.encode_files(crops, f"k{lanes}", pack=True, metrics=True).psnr
-        vqtok.decode_files(f"k{lanes}", f"out{lanes}")
+    for threads in (1, 3):
+        monkeypatch.setattr(
+            "vqtok.runtime.batching.inference_threads", lambda device, threads=threads: threads
+        )
+        psnr = vqtok.encode_files(crops, f"k{threads}", pack=True, metrics=True).psnr
+        vqtok.decode_files(f"k{threads}", f"out{threads}")
         assert vqtok.measure(crops).figures()["psnr"] == pytest.approx(psnr, abs=1e-3)
         found.append(
-            [np.array(vqtok.read_image(p), int) for p in sorted(Path(f"out{lanes}").glob("*.png"))]
+            [
+                np.array(vqtok.read_image(p), int)
+                for p in sorted(Path(f"out{threads}").glob("*.png"))
+            ]
         )
     assert contents("k1") == contents("k3") and len(found[0]) == 40
     assert np.abs(np.subtract(*found)).max() <= 1
 
 
 @needs_proc
-def test_workers_use_the_pipe_where_they_cannot_reach_the_trays(monkeypatch):
-    lay = Trays.lay
-    monkeypatch.setattr(Trays, "lay", lambda *call: lay(*call) + 10_000)
+def test_workers_use_the_pipe_where_they_cannot_reach_the_buffers(monkeypatch):
+    write_call = SharedBuffers.write_call
+    monkeypatch.setattr(SharedBuffers, "write_call", lambda *call: write_call(*call) + 10_000)
     with Workers(1, "numpy") as pool:
         for value in range(3):
             assert pool.result(pool.submit(np.full, 2, value), "").tolist() == [value] * 2
@@ -215,17 +222,17 @@ def test_shards_that_workers_list_ahead_give_the_same_pack(tiny):
 
 
 @needs_proc
-def test_a_tray_is_reused_only_when_its_arrays_are_gone():
-    trays = Trays()
+def test_a_buffer_is_reused_only_when_its_arrays_are_gone():
+    buffers = SharedBuffers()
 
     def arrays(value):
-        tray = trays.lay(list, [np.full((2, 9), value)])
-        return tray, trays.collect(tray, serve(os.getpid(), tray))
+        buffer = buffers.write_call(list, [np.full((2, 9), value)])
+        return buffer, buffers.read_result(buffer, run_call(os.getpid(), buffer))
 
     first, (array,) = arrays(1)
     view = torch.from_numpy(array[1:])
     del array
     assert arrays(2)[0] != first and view.tolist() == [[1] * 9]
     del view
-    assert trays.lay(list) == first
-    trays.close()
+    assert buffers.write_call(list) == first
+    buffers.close()

@@ -18,7 +18,6 @@ from vqtok.errors import UsageError, VqtokError, damaged, first_problem
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
 from vqtok.limits import MAX_PIXELS, check_pixels, check_whole
-from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.backend import Backend, Summary
 from vqtok.models.catalog import (
@@ -44,6 +43,7 @@ from vqtok.models.native import Native
 from vqtok.models.probe import choose_device
 from vqtok.models.vqgan import VqganBackend
 from vqtok.models.wrapped import Wrapped
+from vqtok.runtime.batching import TILE_SIZE, BatchLimits
 from vqtok.storage.atomic import check_output, write_bytes
 from vqtok.tokens.file import (
     Tokens,
@@ -114,8 +114,8 @@ class Tokenizer(nn.Module):
         super().__init__()
         self.backend, self.network, self.path = backend, backend.network, path
         self.stride, self.codebook_size = info.config.stride, info.config.codebook_size
-        self.tile_size = tiled.TILE_SIZE
-        self.pass_pixels: int | None = None
+        self.tile_size = TILE_SIZE
+        self.batch_pixels: int | None = None
         self.precision: Precision = "auto"
         self._remember(info)
         self.eval()
@@ -334,9 +334,9 @@ class Tokenizer(nn.Module):
     def realism_for(self, asked: float | None) -> float:
         return self._info.realism_for(asked)
 
-    def limits(self) -> tiled.Pass:
-        limits = self.backend.limits(tiled.Pass.on(self.device, self.tile_size))
-        return limits._replace(pixels=self.pass_pixels or limits.pixels)
+    def limits(self) -> BatchLimits:
+        limits = self.backend.limits(BatchLimits.on(self.device, self.tile_size))
+        return limits._replace(pixels=self.batch_pixels or limits.pixels)
 
     # A parent module passes these on to its children.
 

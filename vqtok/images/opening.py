@@ -10,8 +10,8 @@ from PIL import Image, ImageFile, TiffImagePlugin
 from vqtok.errors import TryAgain, VqtokError, cause_of, require_extra
 from vqtok.images import containers
 from vqtok.images.colour import UndefinedColour
-from vqtok.lending import Change, Loan
 from vqtok.limits import MAX_PIXELS, TooManyPixels
+from vqtok.overrides import Change, SettingsOverride
 
 # Listed, because Pillow's other readers include EPS, which runs the file through Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "GIF", "BMP", "PPM", "JPEG2000", "QOI")
@@ -52,7 +52,7 @@ def open_image(data: bytes, name: object) -> ImageFile.ImageFile:
     return image
 
 
-_pillow = Loan()
+override_settings = SettingsOverride()
 
 
 def _arrange_pillow(max_pixels: int, change: Change) -> None:
@@ -65,7 +65,7 @@ def _arrange_pillow(max_pixels: int, change: Change) -> None:
 def decoding(name: object, max_pixels: int) -> Iterator[None]:
     """Name the file in any failure, whatever the host program has told Pillow to allow."""
     try:
-        with _pillow(partial(_arrange_pillow, max_pixels)):
+        with override_settings(partial(_arrange_pillow, max_pixels)):
             yield
     except VqtokError:
         raise

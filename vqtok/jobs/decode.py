@@ -14,13 +14,12 @@ from vqtok.distributed import ProcessGroup, process_group
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
-from vqtok.jobs.batching import concatenated, in_batches
 from vqtok.jobs.decode_plan import Action, Plan, Task
 from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import Precision, check_realism
-from vqtok.models.tiled import Pass
+from vqtok.runtime.batching import BatchLimits, concatenated, in_batches
 from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.total import Progress
 from vqtok.storage.atomic import remove_partial_files
@@ -183,5 +182,5 @@ def _decoded(
         grids = concatenated([task.grid[None] for task, _ in batch])
         return lambda: list(decoder.tokenizer.decode_grids(grids, *size, decoder.realism))
 
-    smallest = Pass.least([decoder.tokenizer.limits() for decoder in plan.decoders.values()])
+    smallest = BatchLimits.least([decoder.tokenizer.limits() for decoder in plan.decoders.values()])
     return cast(Any, in_batches(tasks, shape_of, start, smallest))

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from vqtok.images.options import ReadOptions
-from vqtok.jobs.batching import Start, in_batches
-from vqtok.models.tiled import Pass
+from vqtok.runtime.batching import BatchLimits, Start, in_batches
+from vqtok.runtime.workers import Workers
 from vqtok.sources.fetching import fetched
 from vqtok.sources.reading import Order, Reading, read_ahead, reading_workers
 from vqtok.sources.sample import Sample
 from vqtok.sources.selection import Selection
-from vqtok.workers import Workers
 
 Result = TypeVar("Result")
 Read = tuple[Order, Reading]
@@ -26,13 +25,13 @@ class Pipeline(NamedTuple):
         self,
         samples: Callable[[Workers], Iterable[Sample]],
         network: Start[Read, Result],
-        limits: Pass,
+        limits: BatchLimits,
         held: Callable[[str], tuple[str, ...]] = lambda name: (),
     ) -> Iterator[tuple[Sample, Reading, Result | None]]:
         """`held` gives the starts of the digests that need no decoding under a name."""
         with reading_workers(self.workers) as pool:
             if self.is_large:
-                pool.hurry()
+                pool.start_processes()
             orders = (Order(sample, held(sample.name)) for sample in fetched(samples(pool)))
             reads = read_ahead(orders, self.options, self.selection, pool)
             for (order, reading), result in in_batches(reads, _shape_of, network, limits):

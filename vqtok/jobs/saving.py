@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vqtok.images.write import Stamp, write_picture
+from vqtok.runtime.workers import Submitted, Workers
 from vqtok.storage.atomic import UnusableName
-from vqtok.workers import Task, Workers
 
 _CHUNK_PIXELS = 1 << 19
 _CHUNK_PICTURES = 64
@@ -30,7 +30,7 @@ class Saver:
         self.failed: list[str] = []
         self._pool = Workers(workers, preload=__name__)
         self._chunk: list[_Write] = []
-        self._pending: deque[tuple[Path, Task[list[str]]]] = deque()
+        self._pending: deque[tuple[Path, Submitted[list[str]]]] = deque()
 
     def __enter__(self) -> Self:
         return self

@@ -14,14 +14,14 @@ import numpy as np
 from vqtok.distributed import ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
-from vqtok.jobs.batching import concatenated
 from vqtok.jobs.pipeline import Pipeline, Read
 from vqtok.jobs.saving import Saver
 from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import Model, name_of
 from vqtok.models.file import Precision
 from vqtok.models.probe import choose_device
-from vqtok.models.tiled import Pass
+from vqtok.runtime.batching import BatchLimits, concatenated
+from vqtok.runtime.workers import Workers
 from vqtok.sources.inputs import PathLike
 from vqtok.sources.reader import Visit
 from vqtok.sources.sample import Account, Sample, is_hidden
@@ -38,7 +38,6 @@ from vqtok.storage.locations import Location, identity, on_disk
 from vqtok.storage.lock import owning
 from vqtok.tokenizer import load
 from vqtok.tokens.info import ModelName, Preprocessing
-from vqtok.workers import Workers
 
 _ORIGINALS = "originals"
 
@@ -120,9 +119,11 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
 
     def score_mine() -> tuple[list[tuple[int, int]], list[Statistics], int, Tally]:
         numbers, multi_frame = [], 0
-        limits = Pass.least([Pass.on(device), *(tokenizer.limits() for tokenizer in tokenizers)])
-        if lpips:  # VGG's features would take a gigabyte in each lane
-            limits = limits._replace(lanes=1)
+        limits = BatchLimits.least(
+            [BatchLimits.on(device), *(tokenizer.limits() for tokenizer in tokenizers)]
+        )
+        if lpips:  # VGG's features would take a gigabyte in each thread
+            limits = limits._replace(threads=1)
         with Saver(scoring.workers) as saver:
             pipeline = Pipeline(result.options, scan.selection, scoring.workers, total.is_large)
             results = pipeline.run(samples, lambda reads: partial(scores_of, reads), limits)

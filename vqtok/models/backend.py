@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from vqtok.models.autoencoder import to_unit_range
 from vqtok.models.file import ModelInfo, Precision
-from vqtok.models.tiled import Pass
 from vqtok.nn.padding import pad_pixels
+from vqtok.runtime.batching import BatchLimits
 
 _COPIED_VALUES = 1 << 14
 _SAME_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -23,7 +23,7 @@ class Backend(Protocol):
     @property
     def network(self) -> nn.Module: ...
 
-    def encode(self, pixels: Tensor, limits: Pass, precision: Precision) -> Tensor:
+    def encode(self, pixels: Tensor, limits: BatchLimits, precision: Precision) -> Tensor:
         """(N, H, W, 3) uint8 -> (N, h, w) int64, on the device of `pixels`."""
 
     def decode(
@@ -31,7 +31,7 @@ class Backend(Protocol):
         grids: Tensor,
         size: tuple[int, int],
         realism: float,
-        limits: Pass,
+        limits: BatchLimits,
         precision: Precision,
     ) -> Tensor:
         """(N, h, w) int64 -> (N, height, width, 3) uint8, on the device of `grids`."""
@@ -39,7 +39,7 @@ class Backend(Protocol):
     def decoding_precision(self, realism: float, precision: Precision) -> str:
         """The one in which `decode` runs when it is asked for `precision`."""
 
-    def limits(self, usual: Pass) -> Pass:
+    def limits(self, usual: BatchLimits) -> BatchLimits:
         """How much it takes at once, given what suits the bundled models."""
 
     def codebook(self) -> Tensor: ...
@@ -80,7 +80,7 @@ def _sums(tensor: Tensor) -> Tensor:
     return torch.cat([bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)])
 
 
-def whole_batches(count: int, pixels: int, limits: Pass) -> Iterator[slice]:
+def whole_batches(count: int, pixels: int, limits: BatchLimits) -> Iterator[slice]:
     size = max(1, limits.pixels // max(1, pixels))
     return (slice(start, start + size) for start in range(0, count, size))
 

@@ -13,9 +13,9 @@ from vqtok.models.backend import Summary
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import ModelInfo, Precision, Weights, edited_info
 from vqtok.models.probe import decodes_alike
-from vqtok.models.tiled import Pass
 from vqtok.nn.networks import Decoder
-from vqtok.nn.precision import DTYPES, has_fast_bf16
+from vqtok.runtime.batching import BatchLimits
+from vqtok.runtime.precision import DTYPES, has_fast_bf16
 
 T = TypeVar("T")
 _MOST_KEPT = 8
@@ -39,7 +39,7 @@ class Native:
             Summary(dict(self.network.decoder.named_parameters())) if is_bundled else None
         )
 
-    def encode(self, pixels: Tensor, limits: Pass, precision: Precision) -> Tensor:
+    def encode(self, pixels: Tensor, limits: BatchLimits, precision: Precision) -> Tensor:
         network = self._fp32_network()
         encoder = network.encoder
         if precision == "bf16":
@@ -53,7 +53,7 @@ class Native:
         grids: Tensor,
         size: tuple[int, int],
         realism: float,
-        limits: Pass,
+        limits: BatchLimits,
         precision: Precision,
     ) -> Tensor:
         return tiled.decode(self.network, self._decoder(realism, precision), grids, size, limits)
@@ -62,7 +62,7 @@ class Native:
         dtype = next(self._decoder(realism, precision).parameters()).dtype
         return next(name for name, known in DTYPES.items() if known == dtype)
 
-    def limits(self, usual: Pass) -> Pass:
+    def limits(self, usual: BatchLimits) -> BatchLimits:
         return usual
 
     def codebook(self) -> Tensor:

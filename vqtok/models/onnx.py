@@ -6,11 +6,11 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from vqtok.lending import Loan
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
 from vqtok.models.file import ModelInfo
+from vqtok.overrides import SettingsOverride
 
-_settings = Loan()
+override_settings = SettingsOverride()
 
 
 class _Encoder(nn.Module):
@@ -66,7 +66,7 @@ def _export(
     registry = logging.getLogger("torch.onnx._internal.exporter._registration")
     with (
         warnings.catch_warnings(action="ignore"),
-        _settings(lambda set: set(registry, "disabled", True)),
+        override_settings(lambda set: set(registry, "disabled", True)),
     ):
         program = torch.onnx.export(
             module.eval(),

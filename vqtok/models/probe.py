@@ -16,6 +16,7 @@ from vqtok.models.catalog import bundled
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import read_model
 from vqtok.nn.networks import Decoder
+from vqtok.runtime.batching import BatchLimits
 
 # In levels of 255.
 _MOST_ERROR = {torch.float16: 1, torch.bfloat16: 4}
@@ -35,7 +36,7 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 def decodes_alike(network: Autoencoder, exact: Decoder, reduced: Decoder) -> bool:
     weight = next(reduced.parameters())
-    pixels, limits = torch.from_numpy(photo(128)), tiled.Pass.on(weight.device)
+    pixels, limits = torch.from_numpy(photo(128)), BatchLimits.on(weight.device)
     if weight.dtype == torch.float16:  # which can overflow, so the contrast is also driven up
         pixels = torch.cat([pixels, (pixels > 127).to(torch.uint8) * 255])
     grids = tiled.encode(network, network.encoder, pixels, limits)
@@ -51,7 +52,7 @@ def _is_cuda_sound() -> bool:
     network.load_weights(model.weights)
 
     def tokens_on(device: torch.device) -> torch.Tensor:
-        return tiled.encode(network.to(device), network.encoder, pixels, tiled.Pass.on(device))
+        return tiled.encode(network.to(device), network.encoder, pixels, BatchLimits.on(device))
 
     expected = tokens_on(torch.device("cpu"))
     try:

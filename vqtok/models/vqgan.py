@@ -8,14 +8,14 @@ from vqtok.models.autoencoder import to_levels
 from vqtok.models.backend import whole_batches, whole_input
 from vqtok.models.config import Layer, VqganConfig
 from vqtok.models.file import ModelInfo, Precision, Weights, edited_info
-from vqtok.models.tiled import Pass
 from vqtok.nn import vqgan as layers
 from vqtok.nn.codebook import CodebookUpdate
-from vqtok.nn.precision import full_precision
 from vqtok.nn.quantizers import Cosine, DotProductQuantizer, Quantizer, VectorQuantizer
 from vqtok.nn.scalar import FiniteScalarQuantizer
+from vqtok.runtime.batching import BatchLimits
+from vqtok.runtime.precision import full_precision
 
-_CPU_PASS_PIXELS = 1 << 17
+_CPU_BATCH_PIXELS = 1 << 17
 # Eight fp32 maps of 128 channels: twice what a pass holds at once.
 _BYTES_A_PIXEL = 8 * 4 * 128
 
@@ -75,7 +75,7 @@ class VqganBackend:
         self.network.eval()
 
     @torch.no_grad()
-    def encode(self, pixels: Tensor, limits: Pass, precision: Precision) -> Tensor:
+    def encode(self, pixels: Tensor, limits: BatchLimits, precision: Precision) -> Tensor:
         config, grids = self.network.config, []
         with full_precision(limits.device):
             for batch in whole_batches(len(pixels), pixels[0].numel() // 3, limits):
@@ -91,7 +91,7 @@ class VqganBackend:
         grids: Tensor,
         size: tuple[int, int],
         realism: float,
-        limits: Pass,
+        limits: BatchLimits,
         precision: Precision,
     ) -> Tensor:
         (width, height), pictures = size, []
@@ -108,9 +108,9 @@ class VqganBackend:
     def decoding_precision(self, realism: float, precision: Precision) -> str:
         return "bf16" if precision == "bf16" else "fp32"
 
-    def limits(self, usual: Pass) -> Pass:
+    def limits(self, usual: BatchLimits) -> BatchLimits:
         if usual.device.type != "cuda":
-            return usual._replace(pixels=_CPU_PASS_PIXELS)
+            return usual._replace(pixels=_CPU_BATCH_PIXELS)
         memory = torch.cuda.get_device_properties(usual.device).total_memory
         return usual._replace(pixels=min(usual.pixels // 2, memory // 2 // _BYTES_A_PIXEL))
 

@@ -13,10 +13,10 @@ from vqtok.models.autoencoder import to_levels
 from vqtok.models.backend import whole_batches, whole_input
 from vqtok.models.config import WrappedConfig
 from vqtok.models.file import ModelInfo, Precision
-from vqtok.models.tiled import Pass
-from vqtok.nn.precision import full_precision
+from vqtok.runtime.batching import BatchLimits
+from vqtok.runtime.precision import full_precision
 
-_CPU_PASS_PIXELS, _GPU_PASS_PIXELS = 1 << 18, 1 << 20
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 1 << 18, 1 << 20
 
 
 class Wrapped:
@@ -34,7 +34,7 @@ class Wrapped:
             )
         self.network, self._name, self._config = module, name, config
 
-    def encode(self, pixels: Tensor, limits: Pass, precision: Precision) -> Tensor:
+    def encode(self, pixels: Tensor, limits: BatchLimits, precision: Precision) -> Tensor:
         stride, size, grids = self._config.stride, self._config.codebook_size, []
         floats = (t.dtype for t in self.network.parameters() if t.is_floating_point())
         dtype = next(floats, torch.float32)
@@ -61,7 +61,7 @@ class Wrapped:
         grids: Tensor,
         size: tuple[int, int],
         realism: float,
-        limits: Pass,
+        limits: BatchLimits,
         precision: Precision,
     ) -> Tensor:
         (width, height), stride, pictures = size, self._config.stride, []
@@ -80,10 +80,10 @@ class Wrapped:
     def decoding_precision(self, realism: float, precision: Precision) -> str:
         return "bf16" if precision == "bf16" else "fp32"
 
-    def limits(self, usual: Pass) -> Pass:
+    def limits(self, usual: BatchLimits) -> BatchLimits:
         """One thread calls it, since nothing says that several may."""
-        pixels = _CPU_PASS_PIXELS if usual.device.type == "cpu" else _GPU_PASS_PIXELS
-        return usual._replace(pixels=pixels, lanes=1)
+        pixels = _CPU_BATCH_PIXELS if usual.device.type == "cpu" else _GPU_BATCH_PIXELS
+        return usual._replace(pixels=pixels, threads=1)
 
     def codebook(self) -> Tensor:
         raise UsageError(

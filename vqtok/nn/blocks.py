@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vqtok.nn.lookup import is_exporting
 from vqtok.nn.padding import pad
-from vqtok.nn.precision import has_fast_bf16, has_onednn
+from vqtok.runtime.precision import has_fast_bf16, has_onednn
+from vqtok.runtime.tracing import is_exporting
 
 _NORM_FLOOR = 0.01
 

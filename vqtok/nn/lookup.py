@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vqtok.nn.search import CodeSearch
+from vqtok.runtime.tracing import is_exporting
 
 # The kernel is unrolled over dimensions, so wide codes are left to a matrix product.
 _MOST_FUSED_DIM = 64
@@ -45,11 +46,6 @@ def plain_lookup(latents: Tensor, codebook: Tensor) -> Tensor:
     indices = torch.stack(nominees, -1)
     distances = (codebook[indices] - latents.unsqueeze(-2)).square().sum(-1)
     return indices.gather(-1, distances.argmin(-1, keepdim=True)).squeeze(-1)
-
-
-def is_exporting() -> bool:
-    """A trace would record the result of a search outside torch as a constant."""
-    return torch.jit.is_tracing() or torch.compiler.is_compiling()
 
 
 @cache

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vqtok.nn.blocks import BLOCKS, Block, Conv, DepthToSpace, PaddedConv, Upsample
-from vqtok.nn.precision import without_autocast
+from vqtok.runtime.precision import without_autocast
 
 
 class Stage(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vqtok.nn.lookup import is_exporting
-from vqtok.nn.precision import without_autocast
+from vqtok.runtime.precision import without_autocast
+from vqtok.runtime.tracing import is_exporting
 
 Margins = tuple[int, ...]  # left, right, top and bottom
 

@@ -9,9 +9,10 @@ from torch.nn import functional
 from vqtok.distributed import ProcessGroup, default_group
 from vqtok.nn.codebook import CodebookUpdate, KMeansStart, LossUpdate, Revival
 from vqtok.nn.estimators import GradientEstimator, StraightThrough
-from vqtok.nn.lookup import is_exporting, nearest_codes
-from vqtok.nn.precision import without_autocast
+from vqtok.nn.lookup import nearest_codes
 from vqtok.nn.search import CodeSearch
+from vqtok.runtime.precision import without_autocast
+from vqtok.runtime.tracing import is_exporting
 
 
 class Quantized(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vqtok.nn.precision import without_autocast
 from vqtok.nn.quantizers import Quantized, Quantizer
+from vqtok.runtime.precision import without_autocast
 
 
 class FiniteScalarQuantizer(Quantizer):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqtok.nn.precision import full_precision
+from vqtok.runtime.precision import full_precision
 
 # With more dimensions, boxes rule out too few cells to pay for themselves.
 MOST_NARROW_DIM = 16

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from vqtok.errors import UsageError, VqtokError, cause_of, reading, require_extra
 from vqtok.sources.columns import Cells, Columns, column_named, only_one, spelled, table_columns
-from vqtok.sources.sample import Account, NoPictures, Sample, Span, mention, stem_of, suffix_of
+from vqtok.sources.sample import Account, ByteRange, NoPictures, Sample, mention, stem_of, suffix_of
 from vqtok.sources.selection import Selection
 from vqtok.storage.locations import is_url, open_file
 
@@ -201,12 +201,12 @@ def samples(
                     account.picture_fields.update([column] if candidates > 1 else [])
                     yield Sample(
                         name,
-                        content.path if isinstance(content, Span) else f"{place}[{number}]",
+                        content.path if isinstance(content, ByteRange) else f"{place}[{number}]",
                         content,
                         row,
                         shares_stem="." in stem_of(name),
                         problem=problem,
-                        try_again=isinstance(content, Span),  # that file may change on its own
+                        try_again=isinstance(content, ByteRange),  # that file may change on its own
                         position=(0, number),
                     )
     if not file.count:
@@ -221,18 +221,20 @@ def files_named_in(place: str, image_field: str | None) -> Iterator[str]:
         column, _ = file.picture_columns(image_field)
         for cells in file.rows([column]) if file.may_name_files(column) else ():
             found = (content for content, _ in _pictures_in(cells, column, place))
-            yield from (content.path for content in found if isinstance(content, Span))
+            yield from (content.path for content in found if isinstance(content, ByteRange))
 
 
-def _pictures_in(cells: Cells, column: str, table: str) -> list[tuple[bytes | Span | None, str]]:
+def _pictures_in(
+    cells: Cells, column: str, table: str
+) -> list[tuple[bytes | ByteRange | None, str]]:
     """A row's pictures, each with its file name if it has one. A path is relative to the table."""
-    found: list[tuple[bytes | Span | None, str]] = []
+    found: list[tuple[bytes | ByteRange | None, str]] = []
     for cell in value if isinstance(value := cells.get(column), list) else [value]:
         data, path = cell, ""
         if isinstance(cell, dict):
             data, path = cell.get("bytes"), str(cell.get("path") or "")
         if path and not data:
-            data = Span(_beside(table, path.replace("\0", "")))
+            data = ByteRange(_beside(table, path.replace("\0", "")))
         found.append((data, path))
     return found
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from vqtok.errors import VqtokError
-from vqtok.sources.sample import Content, Sample, Span, load
+from vqtok.sources.sample import ByteRange, Content, Sample, load
 from vqtok.storage.locations import is_url
 from vqtok.storage.remote import REQUESTS_AT_ONCE
 
@@ -25,7 +25,7 @@ def fetched(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 
 def _is_remote(content: Content) -> bool:
-    return isinstance(content, Span) and is_url(content.path)
+    return isinstance(content, ByteRange) and is_url(content.path)
 
 
 def _ready(item: Future[Sample] | Sample) -> Sample:

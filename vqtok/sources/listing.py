@@ -15,7 +15,7 @@ from vqtok.errors import TryAgain, VqtokError, reading
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
-from vqtok.sources.sample import Span, stem_of, suffix_of
+from vqtok.sources.sample import ByteRange, stem_of, suffix_of
 from vqtok.storage.locations import is_url, local_stat
 from vqtok.storage.npy import ArrayPlace, read_header
 from vqtok.storage.remote import RemoteFile, Stat, Url
@@ -80,9 +80,9 @@ class Listing:
         """A sort key for the order that is cheapest to read."""
         return member
 
-    def span(self, member: int) -> Span | None:
+    def span(self, member: int) -> ByteRange | None:
         """Where its bytes lie, if a worker can read them from there."""
-        return Span(self.place(member))
+        return ByteRange(self.place(member))
 
     @contextmanager
     def open(self, member: int) -> Iterator[IO[bytes]]:
@@ -106,7 +106,7 @@ class Listing:
     def close(self) -> None:
         pass
 
-    def content(self, member: int, most: int) -> bytes | Span:
+    def content(self, member: int, most: int) -> bytes | ByteRange:
         return self.span(member) or self.read(member, most)
 
     def array(self, member: int) -> ArrayPlace:

@@ -10,17 +10,18 @@ from typing import IO, Any, NamedTuple
 
 from vqtok.errors import TryAgain, UsageError, VqtokError
 from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
+from vqtok.runtime.workers import Submitted, Workers
 from vqtok.sources import array, arrow, layout, names, tar
 from vqtok.sources.entries import Entry, entries_of, pass_over
 from vqtok.sources.folders import Prefixes, list_inputs
 from vqtok.sources.listing import Listing, has_field
 from vqtok.sources.sample import (
     Account,
+    ByteRange,
     Content,
     FieldFile,
     NoPictures,
     Sample,
-    Span,
     failure,
     stem_of,
     suffix_of,
@@ -29,7 +30,6 @@ from vqtok.sources.selection import Selection
 from vqtok.sources.tables import DamagedTable, Tables
 from vqtok.sources.zip import Zip
 from vqtok.storage.locations import Location, at
-from vqtok.workers import Task, Workers
 
 _KEPT_OPEN = 4
 _GET_READY_EVERY = 256
@@ -86,7 +86,7 @@ class Reader:
         self._has_one_kind = not self.loose and len(kinds) == 1
         # Listing a compressed tar means unpacking it, so what a first look has listed is kept.
         self._kept: dict[str, Listing] = {}
-        self._indexing: dict[str, tuple[Workers, Task[Any]]] = {}
+        self._indexing: dict[str, tuple[Workers, Submitted[Any]]] = {}
         self._fetching: dict[str, IO[bytes]] = {}
 
     def close(self) -> None:
@@ -293,7 +293,7 @@ class Reader:
             for sample in arrow.samples(
                 file, self.selection, self._image_column(place), visit.account, wanted
             ):
-                is_file = isinstance(sample.content, Span)
+                is_file = isinstance(sample.content, ByteRange)
                 if is_file and not any(
                     map(Path(os.path.abspath(sample.place)).is_relative_to, allowed)
                 ):

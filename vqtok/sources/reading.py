@@ -13,10 +13,10 @@ from vqtok.images.options import ReadOptions
 from vqtok.images.read import Picture, digest_of, read_picture, short_side
 from vqtok.images.write import is_named_as_ours, stamp_in
 from vqtok.limits import TooManyPixels
+from vqtok.runtime.workers import Submitted, Workers
 from vqtok.sources.annotation import Annotation, annotate
 from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Content, Sample, load, prefetch
 from vqtok.sources.selection import Selection
-from vqtok.workers import Task, Workers
 
 # A chunk is long enough to be worth sending, and short enough to spread the work evenly.
 _CHUNK_SECONDS = 0.1
@@ -57,7 +57,7 @@ def reading_workers(count: int | None) -> Workers:
 def read_ahead(
     orders: Iterable[Order], options: ReadOptions, selection: Selection, pool: Workers
 ) -> Iterator[tuple[Order, Reading]]:
-    pending: deque[tuple[list[Order], Task[tuple[list[Reading], float]]]] = deque()
+    pending: deque[tuple[list[Order], Submitted[tuple[list[Reading], float]]]] = deque()
     remaining, count = iter(orders), 1
     while True:
         while len(pending) < pool.backlog and (chunk := _chunk(remaining, count)):

@@ -22,7 +22,7 @@ SMALL_PICTURES = "picture under --min-size"
 _MOST_MENTIONED = 100
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Bytes in a file, left for a worker to read. A size of -1 is the whole file."""
 
     path: str
@@ -37,13 +37,13 @@ class Pixels(NamedTuple):
     place: ArrayPlace
 
 
-Content = bytes | Span | Pixels | np.ndarray
+Content = bytes | ByteRange | Pixels | np.ndarray
 
 
 class FieldFile(NamedTuple):
     key: str
     place: str
-    content: bytes | Span
+    content: bytes | ByteRange
 
 
 class Row(NamedTuple):
@@ -121,7 +121,7 @@ class NoPictures(Exception):
 def load(content: Content, place: str, most: int = -1) -> bytes | np.ndarray:
     if isinstance(content, Pixels):
         return content.place.load(content.path)
-    if not isinstance(content, Span):
+    if not isinstance(content, ByteRange):
         return content
     size = min((n for n in (content.size, most) if n >= 0), default=-1)
     if is_url(content.path):
@@ -134,7 +134,7 @@ def load(content: Content, place: str, most: int = -1) -> bytes | np.ndarray:
 
 def prefetch(content: Content) -> None:
     """Have the system fetch bytes from disk meanwhile. Whatever is wrong, `load` will say."""
-    if isinstance(content, Span) and hasattr(os, "posix_fadvise"):
+    if isinstance(content, ByteRange) and hasattr(os, "posix_fadvise"):
         with suppress(OSError), open(content.path, "rb", buffering=0) as file:
             size = max(0, content.size)
             os.posix_fadvise(file.fileno(), content.offset, size, os.POSIX_FADV_WILLNEED)

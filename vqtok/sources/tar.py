@@ -12,7 +12,7 @@ from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
 from vqtok.sources.listing import HEAD_BYTES, Listing, member_name, unpacking
-from vqtok.sources.sample import Span, suffix_of
+from vqtok.sources.sample import ByteRange, suffix_of
 
 _MOST_LINKS = 16
 _HEADER_BYTES = 512
@@ -96,10 +96,10 @@ class Tar(Listing):
         entry = self.entries[member]
         return entry.offset if self._spool and not isinstance(entry, str) else member
 
-    def span(self, member: int) -> Span | None:
+    def span(self, member: int) -> ByteRange | None:
         entry = self._entry(member)
         is_plain = not (self._spool or entry.sparse or self.is_remote)
-        return Span(self.path, entry.offset, entry.size) if is_plain else None
+        return ByteRange(self.path, entry.offset, entry.size) if is_plain else None
 
     @contextmanager
     def open(self, member: int) -> Iterator[IO[bytes]]:

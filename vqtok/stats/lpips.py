@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from vqtok.errors import VqtokError, cause_of, damaged, require_extra
 from vqtok.models.autoencoder import to_unit_range
-from vqtok.nn.precision import full_precision
-from vqtok.nn.tiling import tiles
+from vqtok.runtime.precision import full_precision
+from vqtok.runtime.tiling import tiles
 
 _REPOSITORY, _FILE, _MEGABYTES = "timm/vgg16.tv_in1k", "model.safetensors", 553
 # VGG's convolutions, by their numbers in its `features`.

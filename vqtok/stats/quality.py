@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqtok.nn.precision import full_precision
-from vqtok.nn.tiling import tiles
+from vqtok.runtime.precision import full_precision
+from vqtok.runtime.tiling import tiles
 
 PSNR_CAP = 100.0
 _WINDOW, _SIGMA = 11, 1.5

@@ -9,7 +9,7 @@ from torch import Tensor
 from vqtok import nn as parts
 from vqtok.distributed import ProcessGroup
 from vqtok.models.autoencoder import Autoencoder, fixed_quantizer
-from vqtok.nn.precision import has_fast_bf16
+from vqtok.runtime.precision import has_fast_bf16
 from vqtok.stats.lpips import Lpips
 from vqtok.training.objective import Distortion, KeptDial, Realism
 from vqtok.training.optimizer import Soap

@@ -19,7 +19,15 @@ from vqtok.sources.fetching import fetched
 from vqtok.sources.labels import of_split
 from vqtok.sources.reader import Visit
 from vqtok.sources.reading import is_ours, is_small
-from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Account, Pixels, Sample, Span, load
+from vqtok.sources.sample import (
+    OUR_PICTURES,
+    SMALL_PICTURES,
+    Account,
+    ByteRange,
+    Pixels,
+    Sample,
+    load,
+)
 from vqtok.sources.scan import Scan
 from vqtok.storage.atomic import remove, writing
 from vqtok.storage.npy import ArrayPlace
@@ -125,7 +133,7 @@ class Inventory:
             start = file.tell()
             file.write(content if isinstance(content, bytes) else content.tobytes())
         if isinstance(content, bytes):
-            return sample._replace(content=Span(str(self._spool), start, len(content)))
+            return sample._replace(content=ByteRange(str(self._spool), start, len(content)))
         place = ArrayPlace(start, content.shape, content.dtype)
         return sample._replace(content=Pixels(str(self._spool), place))
 

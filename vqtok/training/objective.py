@@ -10,7 +10,7 @@ from torch.nn import functional
 from vqtok.distributed import ProcessGroup
 from vqtok.nn.blocks import initialise
 from vqtok.nn.networks import Decoder
-from vqtok.nn.precision import without_autocast
+from vqtok.runtime.precision import without_autocast
 from vqtok.stats.lpips import Lpips
 from vqtok.training import critic, losses
 from vqtok.training.recipe import Recipe

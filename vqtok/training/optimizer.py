@@ -27,7 +27,7 @@ class Soap:
     """Whatever is not a dense kernel gets plain Adam. `dtype` is that of the rotations.
 
     `step` is the same work every time and reads nothing back, so a CUDA graph can hold it.
-    `tend` does what is due only now and then.
+    `update_preconditioner` does what is due only now and then.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Soap:
             _where_trained(torch._foreach_sub_, self._small, self._like_small(steps))
 
     @torch.no_grad()
-    def tend(self, step: int) -> None:
+    def update_preconditioner(self, step: int) -> None:
         """After the `step`-th step, from 1: follow the covariances, and the bases with them."""
         every = _BASIS_EVERY.get(self.count.device.type, _USUAL_BASIS_EVERY)
         for stack in self._stacks:

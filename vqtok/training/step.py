@@ -103,7 +103,7 @@ class Learner:
         self._replay(pixels)
         self._steps += 1
         if isinstance(self.optimizer, Soap):
-            self.optimizer.tend(step + 1)
+            self.optimizer.update_preconditioner(step + 1)
 
     def _train_on(self, pixels: Tensor) -> None:
         with self._autocast():

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from vqtok.jobs.encode.model import ChosenModel
 from vqtok.jobs.encode.settings import Settings
+from vqtok.runtime.workers import Workers
 from vqtok.sources.reading import Reading
 from vqtok.sources.sample import Sample
 from vqtok.sources.selection import Selection
 from vqtok.sources.total import Total
 from vqtok.stats.usage import CodebookUsage
 from vqtok.tokens.info import Encoded
-from vqtok.workers import Workers
 
 
 @dataclass

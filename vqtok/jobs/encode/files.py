@@ -18,6 +18,7 @@ from vqtok.jobs.encode.result import EncodeResult
 from vqtok.jobs.encode.settings import Settings
 from vqtok.jobs.tally import Tally
 from vqtok.jobs.targets import EncodeTarget
+from vqtok.runtime.workers import Workers
 from vqtok.sources.reader import Visit
 from vqtok.sources.reading import Reading
 from vqtok.sources.sample import Sample, stem_of
@@ -28,7 +29,6 @@ from vqtok.tokens.collection import Collection, InputRecord
 from vqtok.tokens.file import TOKEN_SUFFIXES, write_tokens
 from vqtok.tokens.folder import TokenFolder, described_files
 from vqtok.tokens.info import Encoded, TokenInfo
-from vqtok.workers import Workers
 
 
 def open_folder(

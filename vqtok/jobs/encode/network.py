@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vqtok.jobs.batching import concatenated
 from vqtok.jobs.pipeline import Read
+from vqtok.runtime.batching import concatenated
 from vqtok.stats.quality import mse, psnr
 from vqtok.tokenizer import Tokenizer
 from vqtok.tokens.file import token_dtype

@@ -14,6 +14,7 @@ from vqtok.jobs.encode.plan import Plan
 from vqtok.jobs.encode.units import Assignment
 from vqtok.jobs.encode.writer import PackWriter
 from vqtok.jobs.tally import Tally
+from vqtok.runtime.workers import Workers
 from vqtok.sources.reader import Visit
 from vqtok.sources.reading import Reading
 from vqtok.sources.sample import Account, Sample
@@ -21,7 +22,6 @@ from vqtok.sources.total import Total
 from vqtok.tokens.collection import ShardEntry
 from vqtok.tokens.info import Encoded
 from vqtok.tokens.shard import Packed
-from vqtok.workers import Workers
 
 
 @dataclass

@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from vqtok.devices import usable_cores
 from vqtok.errors import UsageError, VqtokError
-from vqtok.storage import trays
+from vqtok.runtime.shared_memory import SharedBuffers, run_call
 
 T = TypeVar("T")
 
@@ -34,13 +34,13 @@ _ENVIRONMENT = {
 }
 
 
-class Task(NamedTuple, Generic[T]):
+class Submitted(NamedTuple, Generic[T]):
     future: Future[Any]
-    tray: int | None = None
+    buffer: int | None = None
 
 
 class Workers:
-    """With `count` None, a thread does the work until `hurry` is called or the caller has to wait.
+    """With `count` None, a thread does the work until `start_processes`, or until it is too slow.
 
     Then a process for each usable core takes over. A count of 0 keeps to the thread.
     """
@@ -54,10 +54,10 @@ class Workers:
         self._thread = ThreadPoolExecutor(1)
         self._processes: Any = None
         self._lifeline: tuple[Any, ...] = ()  # a pipe, which workers see close when we end
-        # The processes' first task. It fails where a sandbox hides the trays from them.
+        # The processes' first task. It fails where a sandbox hides the buffers from them.
         self._trial: Future[Any] | None = None
         self._thread_goes_first = count is None
-        self._trays = trays.Trays()
+        self._buffers = SharedBuffers()
         self._waited = 0.0
         self._running: set[Future[Any]] = set()  # in the processes
 
@@ -73,7 +73,7 @@ class Workers:
             # After a second Ctrl-C some are left, and nothing waits for them.
             if self._processes:
                 self._processes.shutdown(kill_workers=bool(self._running))
-            self._trays.close()
+            self._buffers.close()
             for end in self._lifeline:
                 end.close()
 
@@ -86,29 +86,29 @@ class Workers:
     def has_processes(self) -> bool:
         return self._trial is not None and (self._trial.done() or not self._thread_goes_first)
 
-    def hurry(self) -> None:
+    def start_processes(self) -> None:
         """Start the processes now. The thread goes on until they are ready."""
         if self._count is None:
             self._count = min(cores, _MOST_WORKERS) if (cores := usable_cores()) > 1 else 0
             if self._count:
                 self._start()
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Task[T]:
+    def submit(self, function: Callable[..., T], *arguments: Any) -> Submitted[T]:
         if self._waited > _PATIENCE_SECONDS:
-            self.hurry()
+            self.start_processes()
         if self._count and self._processes is None:
             self._start()
         if not self.has_processes:
-            return Task(self._thread.submit(function, *arguments))
+            return Submitted(self._thread.submit(function, *arguments))
         try:
-            by_tray = bool(self._trial and self._trial.done() and not self._trial.exception())
-            return self._send(function, *arguments, by_tray=by_tray)
+            by_buffer = bool(self._trial and self._trial.done() and not self._trial.exception())
+            return self._send(function, *arguments, by_buffer=by_buffer)
         except BrokenExecutor as error:
             failed: Future[T] = Future()
             failed.set_exception(error)
-            return Task(failed)
+            return Submitted(failed)
 
-    def result(self, task: Task[T], place: object) -> T:
+    def result(self, task: Submitted[T], place: object) -> T:
         """`place` is the first file of the task."""
         began = time.monotonic()
         try:
@@ -119,19 +119,19 @@ class Workers:
                 "of memory. Run the command again, with fewer --workers."
             ) from error
         self._waited += time.monotonic() - began
-        return result if task.tray is None else self._trays.collect(task.tray, result)
+        return result if task.buffer is None else self._buffers.read_result(task.buffer, result)
 
-    def _send(self, function: Callable[..., T], *arguments: Any, by_tray: bool) -> Task[T]:
-        tray = self._trays.lay(function, *arguments) if by_tray else None
-        call = (function, *arguments) if tray is None else (trays.serve, os.getpid(), tray)
+    def _send(self, function: Callable[..., T], *arguments: Any, by_buffer: bool) -> Submitted[T]:
+        buffer = self._buffers.write_call(function, *arguments) if by_buffer else None
+        call = (function, *arguments) if buffer is None else (run_call, os.getpid(), buffer)
         self._running.add(future := self._processes.submit(*call))
         future.add_done_callback(self._running.discard)
-        return Task(future, tray)
+        return Submitted(future, buffer)
 
     def _start(self) -> None:
         """Where the system has no room for processes, the thread does the work."""
         try:
-            self._start_processes()
+            self._spawn()
         # The last two are loky's, when it has no semaphores or cannot open a pipe.
         except (OSError, NotImplementedError, UnboundLocalError):
             for process in multiprocessing.active_children():
@@ -139,7 +139,7 @@ class Workers:
                     process.terminate()
             self._count, self._processes = 0, None
 
-    def _start_processes(self) -> None:
+    def _spawn(self) -> None:
         import loky
 
         self._lifeline = multiprocessing.Pipe(duplex=False)
@@ -150,7 +150,7 @@ class Workers:
             env=_ENVIRONMENT,
         )
         with _interrupts_held():
-            self._trial = self._send(os.getpid, by_tray=True).future
+            self._trial = self._send(os.getpid, by_buffer=True).future
 
 
 @contextmanager

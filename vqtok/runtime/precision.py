@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vqtok.lending import Change, Loan
+from vqtok.overrides import Change, SettingsOverride
 
 _backends: Any = torch.backends
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,7 +39,7 @@ def _require_fp32(change: Change, backend: Any, operations: list[Any]) -> None:
             change(owner, "fp32_precision", "ieee")
 
 
-_settings = Loan()
+override_settings = SettingsOverride()
 
 
 def _arrange(device: torch.device, change: Change) -> None:
@@ -52,7 +52,7 @@ def _arrange(device: torch.device, change: Change) -> None:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, and no TF32 or bf16 shortcuts. On a CPU, torch's defaults need no change."""
-    with _settings(partial(_arrange, device)), without_autocast(device):
+    with override_settings(partial(_arrange, device)), without_autocast(device):
         yield
 
 

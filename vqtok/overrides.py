@@ -1,4 +1,4 @@
-"""Borrowing another library's process-wide settings, from any number of threads."""
+"""Overriding another library's process-wide settings for a while, from any number of threads."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 Change = Callable[[object, str, object], None]
 
 
-class Loan:
-    """Each borrower changes what it must, and the last to leave puts everything back."""
+class SettingsOverride:
+    """Each caller changes what it must, and the last to leave puts everything back."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._borrowers = 0
+        self._callers = 0
         self._undo = ExitStack()
 
     @contextmanager
@@ -20,13 +20,13 @@ class Loan:
         """`arrange` gets a function like `setattr` to make its changes with."""
         try:
             with self._lock:
-                self._borrowers += 1
+                self._callers += 1
                 arrange(self._change)
             yield
         finally:
             with self._lock:
-                self._borrowers -= 1
-                if not self._borrowers:
+                self._callers -= 1
+                if not self._callers:
                     self._undo.close()
 
     def _change(self, owner: object, name: str, value: object) -> None:

@@ -1,0 +1,1 @@
+"""How work is divided and run: batches, tiles, precision, threads and worker processes."""
