@@ -25,7 +25,7 @@ gpu: .venv/.test
 	$(BIN)/python -m pytest -q -m cuda
 	$(BIN)/python benchmarks/speed.py --only peer
 	$(BIN)/python benchmarks/public.py examples --images 512 --device cuda
-	$(BIN)/python benchmarks/doors.py --only feeding
+	$(BIN)/python benchmarks/throughput.py --only feeding
 	$(BIN)/python benchmarks/training.py rate
 
 .venv/.base: pyproject.toml constraints.txt

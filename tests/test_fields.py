@@ -98,7 +98,7 @@ def test_ids_as_a_spreadsheet_rewrites_them(cli):
     assert "rounded" in cli.refuses(*LINE, "--table", "t.csv")
 
 
-def test_a_row_is_never_given_to_a_namesake(cli):
+def test_a_row_is_never_given_to_another_picture_of_its_name(cli):
     write_files("d", pictures_at("a/1.png", "b/1.png", "b/2.png"))
     write_files(".", {"t.csv": "file,text\n1.png,one\n"})
     assert "fits both" in cli.refuses(*LINE, "--table", "t.csv", status=2)

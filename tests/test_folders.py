@@ -91,7 +91,7 @@ def test_token_files_without_a_record_still_fix_the_model(cli, photos):
     assert "f4-v2" in cli.refuses("encode", "photos", "-o", "tokens")
 
 
-def test_a_namesake_from_elsewhere_does_not_replace_tokens(cli):
+def test_a_picture_of_the_same_name_from_elsewhere_does_not_replace_tokens(cli):
     cli.ok("encode", save_photo("cats/1.png").parent, "-o", "tokens")
     before = Path("tokens/1.npy").read_bytes()
     status, _, err = cli("encode", save_photo("dogs/1.png", seed=1).parent, "-o", "tokens")

@@ -160,7 +160,7 @@ vqtok.decode_files("two", "two.out", workers=2)
 
 
 def test_large_pictures_wait_for_the_main_process(f8, monkeypatch):
-    monkeypatch.setattr("vqtok.sources.reading._CHUNK_PIXELS", 3000)
+    monkeypatch.setattr("vqtok.sources.read_ahead._CHUNK_PIXELS", 3000)
     sides = [10, 60, 40, 40, 70]
     for number, side in enumerate(sides):
         save_photo(f"p/{number}.png", side, side)

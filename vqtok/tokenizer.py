@@ -19,7 +19,7 @@ from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
 from vqtok.limits import MAX_PIXELS, check_pixels, check_whole
 from vqtok.models.autoencoder import Autoencoder
-from vqtok.models.backend import Backend, Summary
+from vqtok.models.backend import Backend, WeightChecksums
 from vqtok.models.catalog import (
     DEFAULT_MODEL,
     ModelSpec,
@@ -53,7 +53,7 @@ from vqtok.tokens.file import (
     read_sidecar,
     token_dtype,
 )
-from vqtok.tokens.info import ModelName, Preprocessing, Source, TokenInfo
+from vqtok.tokens.info import ModelName, Preprocessing, SourceImage, TokenInfo
 
 
 def load(
@@ -108,7 +108,7 @@ class Tokenizer(nn.Module):
     Inside another module it follows that one's device, but stays frozen and in fp32.
     """
 
-    _known: Summary  # of the weights that `_info` describes
+    _known: WeightChecksums  # of the weights that `_info` describes
 
     def __init__(self, backend: Backend, info: ModelInfo, path: Path | None = None) -> None:
         super().__init__()
@@ -301,7 +301,7 @@ class Tokenizer(nn.Module):
 
         def describe(picture: Picture, name: str | None, digest: str, **fields: Any) -> TokenInfo:
             (width, height), (_, rows, columns, _) = picture.source_size, picture.views.shape
-            source = Source(
+            source = SourceImage(
                 name=name, width=width, height=height, frames=picture.frames, sha256=digest
             )
             return TokenInfo(width=columns, height=rows, source=source, **shared, **fields)
@@ -369,7 +369,7 @@ class Tokenizer(nn.Module):
 
     def _remember(self, info: ModelInfo) -> None:
         self._info = info
-        self._known = Summary(self.backend.tensors())
+        self._known = WeightChecksums(self.backend.tensors())
 
 
 def _round_to_levels(pixels: Tensor, value_range: tuple[float, float] | None) -> Tensor:

@@ -48,7 +48,7 @@ def _show(rows: list[dict[str, Any]], public: list[dict[str, Any]]) -> None:
         table.add_column(heading, justify="right")
     for row in rows:
         table.add_row(
-            row["name"] + " (default)" * row["default"],
+            f"{row['name']} (default)" if row["default"] else row["name"],
             str(row["stride"]),
             f"{row['codebook_size']:,}",
             f"{row['bits_per_pixel']:.3f}",

@@ -112,7 +112,8 @@ def job_summary(done: int, verb: str, result: "EncodeResult | DecodeResult") -> 
 
 def listed(counts: Mapping[str, int], most: int = 8) -> str:
     parts = [f"{kind} ({count:,})" for kind, count in counts.items()]
-    return ", ".join(parts[:most]) + f" and {len(parts) - most} more kinds" * (len(parts) > most)
+    more = f" and {len(parts) - most} more kinds" if len(parts) > most else ""
+    return ", ".join(parts[:most]) + more
 
 
 def named(names: Sequence[str], most: int = 6) -> str:
@@ -122,7 +123,7 @@ def named(names: Sequence[str], most: int = 6) -> str:
 def show_inputs(passed_over: Mapping[str, int], picture_fields: Mapping[str, int]) -> None:
     """What every job says about the parts of its inputs that it did not simply read."""
     if picture_fields:
-        choice = "; choose one with --image-field" * (len(picture_fields) > 1)
+        choice = "; choose one with --image-field" if len(picture_fields) > 1 else ""
         say(f"  pictures taken from the fields {listed(picture_fields)}{choice}")
     if passed_over:
         say(f"  passed over: {listed(passed_over)}")

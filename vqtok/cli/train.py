@@ -194,7 +194,7 @@ def _show(result: "TrainingResult") -> None:
 
 
 def _quality(figures: dict[str, Any]) -> str:
-    dial = " at realism 0" * ("psnr_sharp" in figures)
+    dial = " at realism 0" if "psnr_sharp" in figures else ""
     sharp = figures.get("lpips_sharp")
     return (
         f"PSNR {figures['psnr']:.2f} dB{dial}, "

@@ -14,7 +14,7 @@ from vqtok.distributed import ProcessGroup, process_group
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.sheet import contact_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
-from vqtok.jobs.decode_plan import Action, Plan, Task
+from vqtok.jobs.decode_plan import Action, DecodePlan, DecodeTask
 from vqtok.jobs.saving import Saver
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
@@ -76,9 +76,10 @@ def decode_files(
     if limit is not None and limit < 1:
         raise UsageError("--limit must be at least 1.")
     options = GridOptions(shape and (shape[0], shape[1]), offset, max_pixels)
-    plan = Plan(input_paths(inputs), options, model, precision, realism, device, limit)
-    began = time.monotonic()
-    plan.aim(output, format, sheet=sheet)
+    began, paths = time.monotonic(), input_paths(inputs)
+    plan = DecodePlan(
+        paths, options, model, precision, realism, device, limit, output, format, sheet=sheet
+    )
     folder = plan.target.folder
     with process_group(distributed) as group, owning(folder, group) if folder else nullcontext():
         if sheet:
@@ -107,7 +108,12 @@ def decode_files(
 
 
 def _write_each(
-    plan: Plan, group: ProcessGroup, workers: int | None, on_progress: Progress, *, force: bool
+    plan: DecodePlan,
+    group: ProcessGroup,
+    workers: int | None,
+    on_progress: Progress,
+    *,
+    force: bool,
 ) -> _Done:
     actions, last, folders = bytearray(), None, set()
     for last in plan.tasks():
@@ -141,8 +147,8 @@ def _write_each(
     )
 
 
-def _draw_sheet(plan: Plan, on_progress: Progress, *, force: bool) -> _Done:
-    tasks: list[Task] = []
+def _draw_sheet(plan: DecodePlan, on_progress: Progress, *, force: bool) -> _Done:
+    tasks: list[DecodeTask] = []
     width = height = 0
     for task in plan.tasks():
         tasks.append(task)
@@ -171,13 +177,13 @@ def _draw_sheet(plan: Plan, on_progress: Progress, *, force: bool) -> _Done:
 
 
 def _decoded(
-    plan: Plan, tasks: Iterable[tuple[Task, int]]
-) -> Iterator[tuple[tuple[Task, int], np.ndarray]]:
-    def shape_of(pair: tuple[Task, int]) -> tuple[object, int]:
+    plan: DecodePlan, tasks: Iterable[tuple[DecodeTask, int]]
+) -> Iterator[tuple[tuple[DecodeTask, int], np.ndarray]]:
+    def shape_of(pair: tuple[DecodeTask, int]) -> tuple[object, int]:
         task = pair[0]
         return (task.decoder.tokenizer, task.size), task.size[0] * task.size[1]
 
-    def start(batch: list[tuple[Task, int]]) -> Callable[[], Sequence[np.ndarray]]:
+    def start(batch: list[tuple[DecodeTask, int]]) -> Callable[[], Sequence[np.ndarray]]:
         decoder, size = batch[0][0].decoder, batch[0][0].size
         grids = concatenated([task.grid[None] for task, _ in batch])
         return lambda: list(decoder.tokenizer.decode_grids(grids, *size, decoder.realism))

@@ -32,15 +32,15 @@ from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens
 _ORIGINAL_SHARE = 0.25
 
 
-class Decoder(NamedTuple):
+class DecodingModel(NamedTuple):
     tokenizer: Tokenizer
     info: ModelInfo
     realism: float
     precision: str  # as it runs
 
 
-class Task(NamedTuple):
-    decoder: Decoder
+class DecodeTask(NamedTuple):
+    decoder: DecodingModel
     size: tuple[int, int]
     grid: np.ndarray
     path: Path
@@ -60,10 +60,8 @@ class Action(IntEnum):
     REPLACE = 2
 
 
-class Plan:
+class DecodePlan:
     """Tokens are read again for each pass, so that memory does not grow with them."""
-
-    target: DecodeTarget
 
     def __init__(
         self,
@@ -74,19 +72,26 @@ class Plan:
         realism: float | None,
         device: str,
         limit: int | None,
+        output: PathLike | None,
+        format: str | None,
+        *,
+        sheet: bool,
     ) -> None:
         self.paths, self.options = paths, options
         self._realism, self._device, self._limit = realism, device, limit
         self._precision = precision
         self._models = TokenModels([] if model is None else [model])
-        self.decoders: dict[Model, Decoder] = {}
+        self.decoders: dict[Model, DecodingModel] = {}
         self.failed: dict[str, None] = {}
         self.passed_over: Counter[str] = Counter()
         self._stems: Counter[int] = Counter()
         self._spellings: dict[int, int] = {}  # the first of each name, by its lower case
         self._originals: set[int] = set()
+        self.target = self._find_target(output, format, sheet=sheet)
 
-    def aim(self, output: PathLike | None, format: str | None, *, sheet: bool) -> None:
+    def _find_target(
+        self, output: PathLike | None, format: str | None, *, sheet: bool
+    ) -> DecodeTarget:
         """Look through the tokens, to learn what -o means and which names would clash."""
         names_picture = output is not None and Path(str(output)).suffix.lower() in IMAGE_SUFFIXES
         batch = False
@@ -96,14 +101,15 @@ class Plan:
             batch |= stored.grids.ndim == 3 and (len(stored.grids) > 1 or not names_picture)
             if stored.origin:
                 self._originals.add(hash(stored.origin.source.sha256))
-        self.target = decode_target(self.paths, output, format, batch=batch, sheet=sheet)
-        if self.target.file:
-            check_picture_format(self.target.file)
+        target = decode_target(self.paths, output, format, batch=batch, sheet=sheet)
+        if target.file:
+            check_picture_format(target.file)
+        return target
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[DecodeTask]:
         return islice(self._tasks(), self._limit)
 
-    def action_for(self, task: Task, *, force: bool) -> Action:
+    def action_for(self, task: DecodeTask, *, force: bool) -> Action:
         """A rerun into a folder passes over what is done, unless the settings have changed."""
         if not os.path.lexists(task.path):
             return Action.WRITE
@@ -127,7 +133,7 @@ class Plan:
         check_output(task.path, force=force, inputs=[Path(task.place)])
         return Action.REPLACE
 
-    def _tasks(self) -> Iterator[Task]:
+    def _tasks(self) -> Iterator[DecodeTask]:
         for stored in self._found():
             decoder, offset = self._decoder_for(stored), self.options.offset
             size = stored.size(decoder.tokenizer.stride)
@@ -149,14 +155,14 @@ class Plan:
             for number, grid in enumerate(stored.batch):
                 path = self._path(stored, number)
                 indices = np.array(grid, np.int64) - offset
-                yield Task(decoder, size, indices, path, stored.place, stored.origin is None)
+                yield DecodeTask(decoder, size, indices, path, stored.place, stored.origin is None)
 
-    def _decoder_for(self, stored: StoredTokens) -> Decoder:
+    def _decoder_for(self, stored: StoredTokens) -> DecodingModel:
         model = self._models.model_for(stored)
         if model not in self.decoders:
             tokenizer = load(model, self._device, precision=self._precision)
             realism = tokenizer.realism_for(self._realism)
-            self.decoders[model] = Decoder(
+            self.decoders[model] = DecodingModel(
                 tokenizer, tokenizer.info, realism, tokenizer.decoding_precision(realism)
             )
         return self.decoders[model]
@@ -193,7 +199,7 @@ class Plan:
         alone = folder if len(self.paths) == 1 and self.paths[0].is_file() else None
         return Path(alone or fitted(base, mark), f"{number:06}{suffix}")
 
-    def _is_original(self, task: Task, *, is_ours: bool) -> bool:
+    def _is_original(self, task: DecodeTask, *, is_ours: bool) -> bool:
         if not os.path.isfile(task.path):
             return False
         with reading(task.path), open(task.path, "rb") as file:

@@ -7,12 +7,12 @@ from vqtok.images.options import ReadOptions
 from vqtok.runtime.batching import BatchLimits, Start, in_batches
 from vqtok.runtime.workers import Workers
 from vqtok.sources.fetching import fetched
-from vqtok.sources.reading import Order, Reading, read_ahead, reading_workers
+from vqtok.sources.read_ahead import ReadRequest, ReadResult, read_ahead, reading_workers
 from vqtok.sources.sample import Sample
 from vqtok.sources.selection import Selection
 
 Result = TypeVar("Result")
-Read = tuple[Order, Reading]
+ReadSample = tuple[ReadRequest, ReadResult]
 
 
 class Pipeline(NamedTuple):
@@ -24,21 +24,21 @@ class Pipeline(NamedTuple):
     def run(
         self,
         samples: Callable[[Workers], Iterable[Sample]],
-        network: Start[Read, Result],
+        network: Start[ReadSample, Result],
         limits: BatchLimits,
         held: Callable[[str], tuple[str, ...]] = lambda name: (),
-    ) -> Iterator[tuple[Sample, Reading, Result | None]]:
+    ) -> Iterator[tuple[Sample, ReadResult, Result | None]]:
         """`held` gives the starts of the digests that need no decoding under a name."""
         with reading_workers(self.workers) as pool:
             if self.is_large:
                 pool.start_processes()
-            orders = (Order(sample, held(sample.name)) for sample in fetched(samples(pool)))
-            reads = read_ahead(orders, self.options, self.selection, pool)
-            for (order, reading), result in in_batches(reads, _shape_of, network, limits):
-                yield order.sample, reading, result
-                reading.picture = None
+            requests = (ReadRequest(sample, held(sample.name)) for sample in fetched(samples(pool)))
+            reads = read_ahead(requests, self.options, self.selection, pool)
+            for (request, read), result in in_batches(reads, _shape_of, network, limits):
+                yield request.sample, read, result
+                read.picture = None
 
 
-def _shape_of(read: Read) -> tuple[tuple[int, ...], int] | None:
+def _shape_of(read: ReadSample) -> tuple[tuple[int, ...], int] | None:
     picture = read[1].picture
     return (picture.views.shape, picture.views.size // 3) if picture else None

@@ -14,7 +14,7 @@ import numpy as np
 from vqtok.distributed import ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
-from vqtok.jobs.pipeline import Pipeline, Read
+from vqtok.jobs.pipeline import Pipeline, ReadSample
 from vqtok.jobs.saving import Saver
 from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import Model, name_of
@@ -92,7 +92,7 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
     lpips = load_lpips("--lpips", scoring.on_notice).to(device) if scoring.lpips else None
 
-    def scores_of(reads: list[Read]) -> Sequence[tuple[_Score, ...]]:
+    def scores_of(reads: list[ReadSample]) -> Sequence[tuple[_Score, ...]]:
         originals = concatenated([r.picture.views for _, r in reads if r.picture])
 
         def score(grids: Sequence[np.ndarray | None], decoded: np.ndarray) -> list[_Score]:
@@ -109,7 +109,9 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
             scores.append(score(list(grids[:, None]), decoded))
             del decoded
         if others := result.counterparts:
-            theirs = [others.pixels(order.sample, originals.shape[1:])[None] for order, _ in reads]
+            theirs = [
+                others.pixels(request.sample, originals.shape[1:])[None] for request, _ in reads
+            ]
             scores.append(score([None] * len(reads), concatenated(theirs)))
         return list(zip(*scores, strict=True))
 
@@ -127,17 +129,17 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
         with Saver(scoring.workers) as saver:
             pipeline = Pipeline(result.options, scan.selection, scoring.workers, total.is_large)
             results = pipeline.run(samples, lambda reads: partial(scores_of, reads), limits)
-            for done, (sample, reading, scores) in enumerate(results, 1):
+            for done, (sample, read, scores) in enumerate(results, 1):
                 scoring.on_progress(done, total.expected(done))
-                tally.add_unless_read(sample, reading)
-                if not (reading.picture and scores):
+                tally.add_unless_read(sample, read)
+                if not (read.picture and scores):
                     continue
                 numbers.append(sample.position)
-                multi_frame += reading.picture.frames > 1
-                height, width, _ = reading.picture.pixels.shape
+                multi_frame += read.picture.frames > 1
+                height, width, _ = read.picture.pixels.shape
                 for statistics, (grids, errors, _) in zip(measured, scores, strict=True):
                     statistics.add(sample.name, (width, height), grids, errors)
-                pictures = [reading.picture.pixels, *(score.decoded for score in scores)]
+                pictures = [read.picture.pixels, *(score.decoded for score in scores)]
                 for folder, pixels in zip(result.saved, pictures, strict=False):
                     path = Path(fitted(os.path.join(folder, flat_name(sample)), ".png"))
                     saver.save(path, np.asarray(pixels), Stamp(), replace=False)

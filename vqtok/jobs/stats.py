@@ -125,8 +125,8 @@ def measure(
             with process_group(distributed) as group:
                 score_images(result, result.scan, scoring, group)
     if result.failed and not any(statistics.rows for statistics in result.measured):
-        others = len(result.failed) - 1
-        raise VqtokError(result.failed[0] + bool(others) * f" The other {others:,} failed too.")
+        first, *others = result.failed
+        raise VqtokError(f"{first} The other {len(others):,} failed too." if others else first)
     names = told_apart([statistics.model for statistics in result.measured])
     for label, statistics in zip(names, result.measured, strict=True):
         statistics.model = label

@@ -7,7 +7,7 @@ from typing import Any
 
 from vqtok.sources.annotation import Annotation, caption_in
 from vqtok.sources.labels import Label, number_classes
-from vqtok.sources.reading import Reading
+from vqtok.sources.read_ahead import ReadResult
 from vqtok.sources.sample import Account, Sample
 from vqtok.tokens.info import Encoded
 
@@ -57,11 +57,11 @@ class Tally:
         # A class keeps its number even if none of its pictures can be read.
         self._add_label(sample.label, sample.split)
 
-    def add_unless_read(self, sample: Sample, reading: Reading) -> None:
-        if reading.problem:
-            self.add_failure(sample, reading.problem)
-        elif reading.passed_over_as:
-            self.account.passed_over[reading.passed_over_as] += 1
+    def add_unless_read(self, sample: Sample, read: ReadResult) -> None:
+        if read.problem:
+            self.add_failure(sample, read.problem)
+        elif read.passed_over_as:
+            self.account.passed_over[read.passed_over_as] += 1
 
     def merge(self, other: "Tally") -> None:
         self.counts.update(other.counts)

@@ -54,7 +54,7 @@ def encode_target(
     file, folder = _split_output(output, TOKEN_SUFFIXES, many=needs_folder or len(paths) > 1)
     suffix = _chosen_suffix(file, format, "npy")
     check_token_suffix(file or Path(f"--format {suffix}"))
-    layout = "pack" if pack else "bare " * bare + suffix[1:]
+    layout = "pack" if pack else f"bare {suffix[1:]}" if bare else suffix[1:]
     return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout))
 
 

@@ -51,8 +51,8 @@ class Backend(Protocol):
         """After its weights have changed."""
 
 
-class Summary:
-    """Of weights: little to keep, yet it changes when any value does or rows swap places.
+class WeightChecksums:
+    """Little to keep, yet they change when any value does or rows swap places.
 
     Weights are compared rather than watched, since edits through `.data` leave no mark.
     """

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vqtok.errors import VqtokError
 from vqtok.models import tiled
 from vqtok.models.autoencoder import Autoencoder
-from vqtok.models.backend import Summary
+from vqtok.models.backend import WeightChecksums
 from vqtok.models.config import ModelConfig
 from vqtok.models.file import ModelInfo, Precision, Weights, edited_info
 from vqtok.models.probe import decodes_alike
@@ -36,7 +36,7 @@ class Native:
         self._encoders, self._decoders = _FrozenCopies(), _FrozenCopies()
         # The bundled decoders have been measured in bf16, on whole sets of photos.
         self._trusted = (
-            Summary(dict(self.network.decoder.named_parameters())) if is_bundled else None
+            WeightChecksums(dict(self.network.decoder.named_parameters())) if is_bundled else None
         )
 
     def encode(self, pixels: Tensor, limits: BatchLimits, precision: Precision) -> Tensor:
@@ -116,13 +116,13 @@ class _FrozenCopies:
     """Of one module. They are made again when its weights change or move."""
 
     def __init__(self) -> None:
-        self._source: Summary | None = None
+        self._source: WeightChecksums | None = None
         self._kept: dict[Hashable, object] = {}
 
     def get(self, source: nn.Module, key: Hashable, make: Callable[[], T]) -> T:
         weights: dict[str, Tensor] = dict(source.named_parameters())
         if not (self._source and self._source.fits(weights)) or len(self._kept) > _MOST_KEPT:
-            self._kept, self._source = {}, Summary(weights)
+            self._kept, self._source = {}, WeightChecksums(weights)
         kept, key = self._kept, (key, next(iter(weights.values())).device)
         if key not in kept:
             with torch.inference_mode(False):

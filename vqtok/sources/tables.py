@@ -207,7 +207,7 @@ class Tables:
                     "Write more of each path in the table, or give only its own pictures."
                 )
             run(f"{add} {joined} path where {_UNMATCHED} and {_FREE}", rank)
-        # Once some paths fit, one that does not is no reason to try a namesake elsewhere.
+        # Once some paths fit, one that does not is no reason to try its file name elsewhere.
         matched = "select 1 from matches where tab = :tab limit 1"
         rivals = "select stem from rows where tab = :tab group by stem"
         rivals += " having count(distinct path) > 1"

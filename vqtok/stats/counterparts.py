@@ -8,7 +8,7 @@ import numpy as np
 
 from vqtok.errors import VqtokError
 from vqtok.images.options import ReadOptions
-from vqtok.sources.reading import read_sample
+from vqtok.sources.read_ahead import read_sample
 from vqtok.sources.sample import Sample, stem_of
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Selection
@@ -41,16 +41,16 @@ class Counterparts:
     def pixels(self, original: Sample, shape: tuple[int, ...]) -> np.ndarray:
         """`shape` is that of the original's pixels."""
         sample = self._find(original)
-        reading = read_sample(sample, self._options)
-        if reading.picture is None:
-            raise VqtokError(reading.problem)
-        height, width, _ = reading.picture.pixels.shape
+        read = read_sample(sample, self._options)
+        if read.picture is None:
+            raise VqtokError(read.problem)
+        height, width, _ = read.picture.pixels.shape
         if (height, width) != shape[:2]:
             raise VqtokError(
                 f"{sample.place}: is {width}x{height}, but its original {original.place} is "
                 f"{shape[1]}x{shape[0]}. Reconstruct what --save wrote, or pass the same --size."
             )
-        return reading.picture.pixels
+        return read.picture.pixels
 
     def _find(self, original: Sample) -> Sample:
         whole, stem = original.name.replace("/", "__"), stem_of(original.name).replace("/", "__")

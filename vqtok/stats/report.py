@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from vqtok.errors import VqtokError
-from vqtok.sources.reading import read_sample
+from vqtok.sources.read_ahead import read_sample
 from vqtok.stats import plots
 from vqtok.stats.measurement import Measurement
 from vqtok.stats.summary import Statistics

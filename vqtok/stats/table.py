@@ -106,7 +106,7 @@ def _size_text(figures: dict[str, Any]) -> str | None:
     if not (size := figures.get("size")):
         return None
     text = str(size) if isinstance(size, int) else "x".join(map(str, size))
-    return text + " in buckets" * bool(figures.get("buckets"))
+    return f"{text} in buckets" if figures.get("buckets") else text
 
 
 def _as_text(cell: str) -> str:

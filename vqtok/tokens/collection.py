@@ -49,8 +49,8 @@ class Collection(Record):
     stride: Stride
     codebook_size: CodebookSize
     preprocessing: Preprocessing
-    # By a hash of where each input was, which tells a changed image from a namesake. Version 2 had
-    # one hash of all its `inputs`, and version 1 none.
+    # By a hash of where each input was, which tells a changed image from a name collision.
+    # Version 2 had one hash of all its `inputs`, and version 1 none.
     places: dict[str, InputRecord] = Field(default_factory=dict)
     inputs: str = ""
     # The latest options that say what the inputs mean. There were none before version 3.

@@ -79,7 +79,7 @@ class TokenFolder:
     ) -> bool:
         """Whether another picture's tokens were replaced. Raises UnusableName for this one sample.
 
-        `is_own` says that `old` came from the same place, and is no mere namesake.
+        `is_own` says that `old` came from the same place, and is no name collision.
         """
         row, info = self.index.named(encoded.name), encoded.info
         # a.png gives a.npy, or a.png.npy beside an a.jpg. A file keeps the name it first got.

@@ -36,7 +36,7 @@ class Preprocessing(Part):
         return self.crops * (1 + self.flip)
 
 
-class Source(Part):
+class SourceImage(Part):
     name: str | None = None
     width: Positive
     height: Positive
@@ -63,7 +63,7 @@ class TokenInfo(Record):
     stride: Stride
     codebook_size: CodebookSize
     model: ModelName
-    source: Source
+    source: SourceImage
     preprocessing: Preprocessing
     texts: dict[str, str] = Field(default_factory=dict)
     label: StrictInt | str | None = None  # a number, or a class's name

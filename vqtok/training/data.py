@@ -18,7 +18,7 @@ from vqtok.distributed import SINGLE_PROCESS, ProcessGroup
 from vqtok.errors import VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.sources.names import INPUT_KINDS
-from vqtok.sources.reading import read_sample
+from vqtok.sources.read_ahead import read_sample
 from vqtok.sources.sample import Sample
 from vqtok.training.crops import Window
 from vqtok.training.inventory import Inventory
@@ -194,11 +194,11 @@ class TrainingData:
         return np.pad(pixels, [*padding, (0, 0)], "symmetric") if any(missing) else pixels
 
     def _read(self, sample: Sample) -> np.ndarray | None:
-        reading = read_sample(sample, self._options)
-        if reading.picture is None:
-            self._inventory.skip(reading.problem)
+        read = read_sample(sample, self._options)
+        if read.picture is None:
+            self._inventory.skip(read.problem)
             return None
-        return reading.picture.pixels
+        return read.picture.pixels
 
     def _nothing_readable(self) -> VqtokError:
         kinds = ", ".join(self._inventory.passed_over)

@@ -17,8 +17,8 @@ from vqtok.images.read import digest_of
 from vqtok.sources.annotation import annotate
 from vqtok.sources.fetching import fetched
 from vqtok.sources.labels import of_split
+from vqtok.sources.read_ahead import is_ours, is_small
 from vqtok.sources.reader import Visit
-from vqtok.sources.reading import is_ours, is_small
 from vqtok.sources.sample import (
     OUR_PICTURES,
     SMALL_PICTURES,

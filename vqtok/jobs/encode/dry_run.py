@@ -14,8 +14,8 @@ from vqtok.jobs.encode.settings import Settings
 from vqtok.jobs.tally import Tally
 from vqtok.jobs.targets import EncodeTarget
 from vqtok.sources.annotation import Annotation, annotate, caption_in
+from vqtok.sources.read_ahead import is_small
 from vqtok.sources.reader import Visit
-from vqtok.sources.reading import is_small
 from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Sample, load
 from vqtok.sources.scan import Scan
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from vqtok.jobs.encode.model import ChosenModel
 from vqtok.jobs.encode.settings import Settings
 from vqtok.runtime.workers import Workers
-from vqtok.sources.reading import Reading
+from vqtok.sources.read_ahead import ReadResult
 from vqtok.sources.sample import Sample
 from vqtok.sources.selection import Selection
 from vqtok.sources.total import Total
@@ -34,7 +34,7 @@ class Encoder:
         selection: Selection,
         total: Total,
         held: Callable[[str], tuple[str, ...]],
-    ) -> Iterator[tuple[Sample, Reading, Encoded | None]]:
+    ) -> Iterator[tuple[Sample, ReadResult, Encoded | None]]:
         """A sample that failed, was passed over or is `held` already has no new tokens."""
         # Not at the top, since a job with nothing to do needs no torch.
         from vqtok.jobs.encode.network import BatchEncoder
@@ -44,15 +44,13 @@ class Encoder:
         network = BatchEncoder(tokenizer, settings.metrics)
         describe = tokenizer.describer(self._model.options)
         pipeline = Pipeline(self._model.options, selection, settings.workers, total.is_large)
-        for sample, reading, made in pipeline.run(samples, network, tokenizer.limits(), held):
+        for sample, read, made in pipeline.run(samples, network, tokenizer.limits(), held):
             encoded = None
-            if reading.picture and made:
-                encoded = Encoded(
-                    made.grids, describe(reading.picture, sample.name, reading.digest)
-                )
+            if read.picture and made:
+                encoded = Encoded(made.grids, describe(read.picture, sample.name, read.digest))
                 figures.measured += made.psnr is not None
                 figures.psnr_sum += made.psnr or 0.0
-            yield sample, reading, encoded
+            yield sample, read, encoded
             self._done += 1
             settings.on_progress(self._done, total.expected(self._done))
 

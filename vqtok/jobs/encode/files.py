@@ -19,8 +19,8 @@ from vqtok.jobs.encode.settings import Settings
 from vqtok.jobs.tally import Tally
 from vqtok.jobs.targets import EncodeTarget
 from vqtok.runtime.workers import Workers
+from vqtok.sources.read_ahead import ReadResult
 from vqtok.sources.reader import Visit
-from vqtok.sources.reading import Reading
 from vqtok.sources.sample import Sample, stem_of
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Selection
@@ -47,7 +47,7 @@ def open_folder(
     stored = Stored(folder, found, not len(store.index), store.stored_digest, fields)
     sources = scan_inputs(settings.paths, settings.selection, stored, request)
     places = dict(found.places) if found else {}
-    if not places and sources.strangers and (len(store.index) or store.strays):
+    if not places and sources.unknown_inputs and (len(store.index) or store.strays):
         places["others"] = InputRecord()  # so that no later job takes their files for its own
     record = wanted.model_copy(
         update={"places": places | sources.records, "selection": sources.latest}
@@ -68,12 +68,12 @@ def fill_folder(
 
     def fill() -> tuple[Tally, np.ndarray]:
         for scan in sources.scans:
-            for sample, reading, made in _results(scan, encoder, settings, group, tally, store):
+            for sample, read, made in _results(scan, encoder, settings, group, tally, store):
                 old = store.claim(sample.name)
-                if tokens := not reading.problem and (made or old):
+                if tokens := not read.problem and (made or old):
                     before = old and old.info
                     encoded = described(
-                        tokens, sample.name, reading.annotation, before, scan.selection
+                        tokens, sample.name, read.annotation, before, scan.selection
                     )
                     try:
                         is_own = not before or sources.is_own(sample)
@@ -176,7 +176,7 @@ def _results(
     group: ProcessGroup,
     tally: Tally,
     store: TokenFolder | None = None,
-) -> Iterator[tuple[Sample, Reading, Encoded | None]]:
+) -> Iterator[tuple[Sample, ReadResult, Encoded | None]]:
     """This rank's. `tally` gets those that failed or were passed over."""
     limit = settings.request.limit
     total = scan.total(group.size, limit)
@@ -186,10 +186,10 @@ def _results(
         return islice(scan.samples(visit, group.rank, group.size), limit)
 
     held = store.held if store else lambda name: ()
-    for sample, reading, made in encoder.run(samples, scan.selection, total, held):
-        tally.add_unless_read(sample, reading)
-        if not reading.passed_over_as:
-            yield sample, reading, made
+    for sample, read, made in encoder.run(samples, scan.selection, total, held):
+        tally.add_unless_read(sample, read)
+        if not read.passed_over_as:
+            yield sample, read, made
 
 
 def _merged(tallies: Iterable[Tally], scan: Scan) -> Tally:

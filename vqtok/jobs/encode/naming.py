@@ -33,7 +33,7 @@ class Sources(NamedTuple):
     scans: list[Scan]
     records: dict[str, InputRecord]  # of these inputs
     others: dict[str, InputRecord]  # of the stored inputs that were not given
-    strangers: tuple[str, ...]  # the places of inputs whose pictures may be mere namesakes
+    unknown_inputs: tuple[str, ...]  # the places of inputs that the output does not know
     is_known: bool  # whether the output holds pictures of any of them
 
     @property
@@ -43,7 +43,9 @@ class Sources(NamedTuple):
 
     def is_own(self, sample: Sample) -> bool:
         """Whether another picture stored under its name was its earlier version."""
-        return not (self.strangers and os.path.abspath(sample.place).startswith(self.strangers))
+        return not (
+            self.unknown_inputs and os.path.abspath(sample.place).startswith(self.unknown_inputs)
+        )
 
 
 class Stored(NamedTuple):
@@ -71,15 +73,15 @@ def scan_inputs(
     # A token folder may have been filled from two places under the same prefix.
     given_keys = {_key(place) for root in roots for place, _ in _lineage(root)} if known else set()
     shared = {one.prefix for key, one in known.items() if key not in given_keys}
-    strangers = []
+    unknown_inputs = []
     for root in [root for root, one in found.items() if one is None or one.prefix in shared]:
-        strangers.append(os.path.abspath(str(root)))
+        unknown_inputs.append(os.path.abspath(str(root)))
         if found[root] is None and not stored.is_empty:
             found[root] = _recognised(
                 root, members[root], roots[root], given, stored, known, request.append
             )
             if found[root] and record and not (record.places or record.inputs):
-                strangers.pop()  # version 1 did not record its inputs at all
+                unknown_inputs.pop()  # version 1 did not record its inputs at all
     earlier = next(filter(None, found.values()), None)
     is_known = earlier is not None or any(_key(path) in known for path in paths)
     prefixes = {
@@ -136,7 +138,7 @@ def scan_inputs(
     others = {
         k: one for k, one in known.items() if k not in records and not any(one is m for m in moved)
     }
-    return Sources(scans, records, others, tuple(strangers), is_known)
+    return Sources(scans, records, others, tuple(unknown_inputs), is_known)
 
 
 def _key(path: Location) -> str:

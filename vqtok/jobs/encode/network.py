@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vqtok.jobs.pipeline import Read
+from vqtok.jobs.pipeline import ReadSample
 from vqtok.runtime.batching import concatenated
 from vqtok.stats.quality import mse, psnr
 from vqtok.tokenizer import Tokenizer
@@ -33,8 +33,8 @@ class BatchEncoder:
             stream.wait_stream(torch.cuda.current_stream(device))
         self._streams = cycle(streams) if streams else None
 
-    def __call__(self, reads: list[Read]) -> Callable[[], Sequence[Outcome]]:
-        views = [reading.picture.views for _, reading in reads if reading.picture]
+    def __call__(self, reads: list[ReadSample]) -> Callable[[], Sequence[Outcome]]:
+        views = [read.picture.views for _, read in reads if read.picture]
         _, height, width, _ = views[0].shape
         chosen = [n for n in range(len(views)) if self._measures_next(height * width)]
         wait = self._start(views)

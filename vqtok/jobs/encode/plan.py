@@ -195,9 +195,9 @@ class Plan:
         if not self.sources.is_known:
             rows = np.arange(stored.committed)
             if not containers:
-                rows = rows[~self._has_loose_namesake()]
+                rows = rows[~self._has_file_name_among_loose()]
         elif all(map(known.overlap, containers)):  # or a new container could hold any of them
-            within, is_gone = NameRanges(containers), ~self._has_loose_namesake()
+            within, is_gone = NameRanges(containers), ~self._has_file_name_among_loose()
             for manifest, span in stored.rows:
                 is_gone[span.start : span.stop] &= not within.overlap(manifest.names)
             rows = self._not_renamed(np.flatnonzero(is_gone))
@@ -219,7 +219,7 @@ class Plan:
     def _loose(self) -> Iterator[Entry]:
         return (e for unit in self.open_units if not unit.is_container for e in unit.entries)
 
-    def _has_loose_namesake(self) -> np.ndarray:
+    def _has_file_name_among_loose(self) -> np.ndarray:
         """For each stored sample, whether a loose picture has its file name, as if moved."""
         present = np.fromiter((hash(e.listing.names[e.member]) for e in self._loose()), np.int64)
         return np.isin(self.stored.index.keys[FILE_NAME, : self.stored.committed], present)

@@ -15,8 +15,8 @@ from vqtok.jobs.encode.units import Assignment
 from vqtok.jobs.encode.writer import PackWriter
 from vqtok.jobs.tally import Tally
 from vqtok.runtime.workers import Workers
+from vqtok.sources.read_ahead import ReadResult
 from vqtok.sources.reader import Visit
-from vqtok.sources.reading import Reading
 from vqtok.sources.sample import Account, Sample
 from vqtok.sources.total import Total
 from vqtok.tokens.collection import ShardEntry
@@ -54,11 +54,11 @@ def run(
     for scan, group in groupby(todo, lambda one: one.unit.scan):
         held = (lambda name: ()) if plan.request.force else plan.stored.held
         samples = partial(reader.samples, list(group))
-        for sample, reading, made in encoder.run(samples, scan.selection, total, held):
+        for sample, read, made in encoder.run(samples, scan.selection, total, held):
             finish_blocks(sample.position[0])
             block = reader.blocks[sample.position[0]]
-            block.try_again |= reading.try_again
-            if packed := _sample_to_store(sample, reading, made, block, plan):
+            block.try_again |= read.try_again
+            if packed := _sample_to_store(sample, read, made, block, plan):
                 block.samples.append(packed)
                 block.tally.add(packed.encoded)
                 encoder.count(packed.encoded, is_new=made is not None)
@@ -139,27 +139,25 @@ class _BlockReader:
 
 
 def _sample_to_store(
-    sample: Sample, reading: Reading, made: Encoded | None, block: _Block, plan: Plan
+    sample: Sample, read: ReadResult, made: Encoded | None, block: _Block, plan: Plan
 ) -> Packed | None:
     old = plan.stored.named(sample.name)
-    block.tally.add_unless_read(sample, reading)
-    if reading.passed_over_as:
+    block.tally.add_unless_read(sample, read)
+    if read.passed_over_as:
         return None
-    if reading.problem:
+    if read.problem:
         return old  # whatever is stored for it stays
-    is_same = old is not None and old.encoded.info.source.sha256 == reading.digest
+    is_same = old is not None and old.encoded.info.source.sha256 == read.digest
     if old and not (is_same or plan.request.force or plan.sources.is_own(sample)):
         raise VqtokError(
             f"{plan.pack.path}: was made from other inputs, and holds another picture under the "
             f"name of {sample.place}. Pass --force to replace it, or choose another -o."
         )
-    copy = old if is_same else plan.stored.with_digest(reading.digest)
+    copy = old if is_same else plan.stored.with_digest(read.digest)
     tokens = made or (copy and copy.encoded)
     assert tokens
     before, scan = old and old.encoded.info, block.assignment.unit.scan
-    encoded = described(
-        tokens, sample.name, reading.annotation, before, scan.selection, plan.classes
-    )
+    encoded = described(tokens, sample.name, read.annotation, before, scan.selection, plan.classes)
     count_change(before, encoded.info, block.tally)
     # A stored sample keeps its split, also when its picture has been moved or replaced.
     earlier = copy or old

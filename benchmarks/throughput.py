@@ -1,6 +1,6 @@
 """Every way in and out: the reader, each kind of source, and what is done with a pack.
 
-python benchmarks/doors.py [FOLDER of photos] [--only PART …]
+python benchmarks/throughput.py [FOLDER of photos] [--only PART …]
 """
 
 import io
@@ -162,7 +162,7 @@ def packs(images, folder):
     def rerun(output):
         return vqtok.encode_files(source, output, model=tokenizer, size=256)
 
-    doors = {
+    readers = {
         "`TokenDataset`, shuffled, in the main process": (10 * count, lambda: load(0)),
         "… with two workers": (10 * count, lambda: load(2)),
         "A rerun of a token folder with nothing to do": (count, lambda: rerun(folder / "files")),
@@ -178,8 +178,8 @@ def packs(images, folder):
             ),
         ),
     }
-    rows = [[name, f"{n / seconds(call, 1):,.0f}"] for name, (n, call) in doors.items()]
-    return table(["Door", "Pictures a second"], rows)
+    rows = [[name, f"{n / seconds(call, 1):,.0f}"] for name, (n, call) in readers.items()]
+    return table(["Reader", "Pictures a second"], rows)
 
 
 if __name__ == "__main__":

@@ -28,13 +28,13 @@ _CHUNK_PIXELS = 1 << 24
 _SHRUNK_PIXELS = 1 << 26
 
 
-class Order(NamedTuple):
+class ReadRequest(NamedTuple):
     sample: Sample
     held: tuple[str, ...] = ()  # starts of digests that need no decoding
 
 
 @dataclass(slots=True)
-class Reading:
+class ReadResult:
     """Without a problem or a picture, the sample is held already, or is passed over."""
 
     annotation: Annotation
@@ -55,30 +55,30 @@ def reading_workers(count: int | None) -> Workers:
 
 
 def read_ahead(
-    orders: Iterable[Order], options: ReadOptions, selection: Selection, pool: Workers
-) -> Iterator[tuple[Order, Reading]]:
-    pending: deque[tuple[list[Order], Submitted[tuple[list[Reading], float]]]] = deque()
-    remaining, count = iter(orders), 1
+    requests: Iterable[ReadRequest], options: ReadOptions, selection: Selection, pool: Workers
+) -> Iterator[tuple[ReadRequest, ReadResult]]:
+    pending: deque[tuple[list[ReadRequest], Submitted[tuple[list[ReadResult], float]]]] = deque()
+    remaining, count = iter(requests), 1
     while True:
         while len(pending) < pool.backlog and (chunk := _chunk(remaining, count)):
             pending.append((chunk, pool.submit(_read_chunk, chunk, options, selection)))
         if not pending:
             return
         chunk = pending[0][0]
-        readings, seconds = pool.result(pending.popleft()[1], chunk[0].sample.place)
-        size = sum(reading.picture.views.nbytes for reading in readings if reading.picture)
+        reads, seconds = pool.result(pending.popleft()[1], chunk[0].sample.place)
+        size = sum(read.picture.views.nbytes for read in reads if read.picture)
         growth = min(4, _CHUNK_SECONDS / max(seconds, 1e-6), _CHUNK_BYTES / max(size, 1))
         count = min(max(1, round(len(chunk) * growth)), _CHUNK_SAMPLES)
-        for order, reading in zip(chunk, readings, strict=True):
-            if reading.postponed is not None:
-                _decode(order.sample, reading, reading.postponed, options, options.max_pixels)
-            yield order, reading
+        for request, read in zip(chunk, reads, strict=True):
+            if read.postponed is not None:
+                _decode(request.sample, read, read.postponed, options, options.max_pixels)
+            yield request, read
 
 
-def read_sample(sample: Sample, options: ReadOptions) -> Reading:
+def read_sample(sample: Sample, options: ReadOptions) -> ReadResult:
     """One picture without its fields, at once."""
     return _read(
-        Order(sample._replace(field_files=())),
+        ReadRequest(sample._replace(field_files=())),
         options,
         Selection(reads="pictures"),
         options.max_pixels,
@@ -97,11 +97,11 @@ def is_small(sample: Sample, content: bytes | np.ndarray, selection: Selection) 
     return least > 0 and short_side(content, sample.place) < least
 
 
-def _chunk(orders: Iterator[Order], count: int) -> list[Order]:
+def _chunk(requests: Iterator[ReadRequest], count: int) -> list[ReadRequest]:
     chunk, size = [], 0
-    for order in orders:
-        chunk.append(order)
-        content = order.sample.content
+    for request in requests:
+        chunk.append(request)
+        content = request.sample.content
         size += len(content) if isinstance(content, bytes) else getattr(content, "nbytes", 0)
         if len(chunk) == count or size >= _CHUNK_BYTES:
             break
@@ -109,57 +109,59 @@ def _chunk(orders: Iterator[Order], count: int) -> list[Order]:
 
 
 def _read_chunk(
-    orders: list[Order], options: ReadOptions, selection: Selection
-) -> tuple[list[Reading], float]:
-    began, readings, room = time.perf_counter(), [], _CHUNK_PIXELS
-    for order in orders[1:]:
-        prefetch(order.sample.content)
-    for order in orders:
+    requests: list[ReadRequest], options: ReadOptions, selection: Selection
+) -> tuple[list[ReadResult], float]:
+    began, reads, room = time.perf_counter(), [], _CHUNK_PIXELS
+    for request in requests[1:]:
+        prefetch(request.sample.content)
+    for request in requests:
         most = _SHRUNK_PIXELS if options.size and room > 0 else max(0, room)
-        readings.append(reading := _read(order, options, selection, most))
-        room -= reading.picture.views.size // 3 if reading.picture else 0
-    return readings, time.perf_counter() - began
+        reads.append(read := _read(request, options, selection, most))
+        room -= read.picture.views.size // 3 if read.picture else 0
+    return reads, time.perf_counter() - began
 
 
-def _read(order: Order, options: ReadOptions, selection: Selection, most_pixels: int) -> Reading:
-    sample = order.sample
-    reading = Reading(Annotation({}, sample.label, sample.split), problem=sample.problem)
-    reading.try_again = sample.try_again
+def _read(
+    request: ReadRequest, options: ReadOptions, selection: Selection, most_pixels: int
+) -> ReadResult:
+    sample = request.sample
+    read = ReadResult(Annotation({}, sample.label, sample.split), problem=sample.problem)
+    read.try_again = sample.try_again
     if sample.problem:
-        return reading
+        return read
     try:
         content = load(sample.content, sample.place)
-        reading.digest = digest_of(content)
-        is_held = reading.digest.startswith(order.held)
+        read.digest = digest_of(content)
+        is_held = read.digest.startswith(request.held)
         if not is_held and is_ours(sample, content):
-            reading.passed_over_as = OUR_PICTURES
+            read.passed_over_as = OUR_PICTURES
         elif is_small(sample, content, selection):
-            reading.passed_over_as = SMALL_PICTURES
+            read.passed_over_as = SMALL_PICTURES
         else:
-            reading.annotation = annotate(sample, selection)
+            read.annotation = annotate(sample, selection)
             if not is_held:
-                _decode(sample, reading, content, options, most_pixels)
+                _decode(sample, read, content, options, most_pixels)
     except UsageError:
         raise
     except VqtokError as error:
-        reading.fail(error)
+        read.fail(error)
     except MemoryError:
-        reading.fail(TryAgain(f"{sample.place}: does not fit in memory. Use a smaller copy."))
-    return reading
+        read.fail(TryAgain(f"{sample.place}: does not fit in memory. Use a smaller copy."))
+    return read
 
 
 def _decode(
-    sample: Sample, reading: Reading, content: Content, options: ReadOptions, most_pixels: int
+    sample: Sample, read: ReadResult, content: Content, options: ReadOptions, most_pixels: int
 ) -> None:
-    reading.postponed = None
+    read.postponed = None
     try:
-        reading.picture = read_picture(
-            load(content, sample.place), options, sample.place, reading.digest, most_pixels
+        read.picture = read_picture(
+            load(content, sample.place), options, sample.place, read.digest, most_pixels
         )
     except TooManyPixels as error:
         if most_pixels < options.max_pixels:
-            reading.postponed = content if isinstance(content, bytes) else sample.content
+            read.postponed = content if isinstance(content, bytes) else sample.content
         else:
-            reading.fail(error)
+            read.fail(error)
     except VqtokError as error:
-        reading.fail(error)
+        read.fail(error)
