@@ -25,7 +25,7 @@ from conftest import (
 from PIL import Image
 
 import vqtok
-from vqtok.sources.inputs import input_names
+from vqtok.storage.inputs import input_names
 
 
 @pytest.fixture(scope="module")
@@ -156,8 +156,8 @@ def test_names_are_the_shortest_that_tell_inputs_apart(paths, names):
 
 
 def test_inputs_on_two_windows_drives(monkeypatch):
-    monkeypatch.setattr("vqtok.sources.inputs.Path", PureWindowsPath)
-    monkeypatch.setattr("vqtok.sources.inputs.os", SimpleNamespace(path=ntpath))
+    monkeypatch.setattr("vqtok.storage.inputs.Path", PureWindowsPath)
+    monkeypatch.setattr("vqtok.storage.inputs.os", SimpleNamespace(path=ntpath))
     assert input_names(["C:\\pics", "D:\\pics"]) == ["C/pics", "D/pics"]
 
 

@@ -1,16 +1,13 @@
 """Sizes, filters, buckets, crops and flips, and a pack of them as a data set."""
 
 import io
-from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from conftest import PHOTO, contents, files_in, photo, save_photo
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
-from torch.utils.data import DataLoader
 
 import vqtok
 from vqtok.images.options import ReadOptions
@@ -115,39 +112,3 @@ def test_hashed_splits_part_the_pictures_and_stay_as_the_pack_grows(tiny):
     assert all(small < large for small, large in zip(*members, strict=True))
     assert sum(map(len, members[1])) == len(set.union(*members[1])) == 400
     assert 340 < len(members[1][0]) < 380
-
-
-@pytest.fixture(scope="module")
-def bucketed(tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("buckets")
-    for seed in range(23):
-        save_photo(folder / f"p/{seed}.png", *[(60, 60), (90, 30), (30, 90)][seed % 3], seed)
-    vqtok.encode_files(folder / "p", folder / "k", model=tiny, pack=True, size=64, buckets=True)
-    return vqtok.TokenDataset(folder / "k", fields=True)
-
-
-@given(batch_size=st.integers(1, 9), ranks=st.integers(1, 5), drop_last=st.booleans())
-def test_every_rank_gets_as_many_batches_each_of_one_shape(bucketed, batch_size, ranks, drop_last):
-    samplers = [
-        vqtok.BucketSampler(bucketed, batch_size, drop_last=drop_last, rank=rank, world_size=ranks)
-        for rank in range(ranks)
-    ]
-    assert {len(list(sampler)) for sampler in samplers} == {len(samplers[0])}
-    batches = [batch for sampler in samplers for batch in sampler]
-    assert all(len(np.unique(bucketed.shapes()[batch], axis=0)) == 1 for batch in batches)
-    seen = Counter(index for batch in batches for index in batch)
-    if drop_last:
-        assert set(seen.values()) <= {1} and {len(batch) for batch in batches} <= {batch_size}
-    else:
-        assert len(seen) == 23
-
-
-def test_buckets_stack_in_a_dataloader_in_a_new_order_each_epoch(bucketed):
-    sampler, orders = vqtok.BucketSampler(bucketed, 4), []
-    for epoch in (0, 1, 0):
-        sampler.set_epoch(epoch)
-        batches = list(DataLoader(bucketed, batch_sampler=sampler))
-        orders.append([batch["name"] for batch in batches])
-    assert orders[0] == orders[2] != orders[1]
-    assert {batch["tokens"].shape[1:] for batch in batches} == {(16, 16), (8, 32), (32, 8)}
-    assert batches[0]["label"].dtype == torch.int64

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from vqtok.jobs.info import info as info
     from vqtok.jobs.stats import measure as measure
     from vqtok.models.catalog import bundled_models as bundled_models
+    from vqtok.sampler import BucketSampler as BucketSampler
     from vqtok.stats.report import write_report as write_report
     from vqtok.stats.table import write_csv as write_csv
     from vqtok.tokenizer import Tokenizer as Tokenizer
     from vqtok.tokenizer import load as load
     from vqtok.tokenizer import wrap as wrap
-    from vqtok.tokens.dataset import BucketSampler as BucketSampler
     from vqtok.tokens.dataset import TokenDataset as TokenDataset
     from vqtok.tokens.file import Tokens as Tokens
     from vqtok.tokens.file import load_tokens as load_tokens
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 
 _MODULES = {
-    "BucketSampler": "tokens.dataset",
+    "BucketSampler": "sampler",
     "Recipe": "training.recipe",
     "TokenDataset": "tokens.dataset",
     "Tokenizer": "tokenizer",

@@ -44,7 +44,7 @@ def decode(
     """Turn tokens back into images."""
     from vqtok.jobs.targets import decode_target
     from vqtok.models.file import check_realism
-    from vqtok.sources.inputs import input_paths
+    from vqtok.storage.inputs import input_paths
 
     # Wrong usage is refused here, without the wait for torch.
     grid_shape = options.parse_shape(shape)

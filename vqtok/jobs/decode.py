@@ -20,9 +20,10 @@ from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import Precision, check_realism
 from vqtok.runtime.batching import BatchLimits, concatenated, in_batches
-from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.total import Progress
 from vqtok.storage.atomic import remove_partial_files
+from vqtok.storage.inputs import Inputs, input_paths
+from vqtok.storage.locations import PathLike
 from vqtok.storage.lock import owning
 from vqtok.tokens.stored import GridOptions
 

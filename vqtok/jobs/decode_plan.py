@@ -19,11 +19,9 @@ from vqtok.jobs.targets import DecodeTarget, decode_target
 from vqtok.limits import check_pixels
 from vqtok.models.catalog import Model, ModelSpec, TokenModels, name_of
 from vqtok.models.file import ModelInfo, Precision
-from vqtok.sources.inputs import PathLike
-from vqtok.sources.names import is_safe_name
-from vqtok.sources.sample import stem_of
 from vqtok.storage.atomic import check_output, fitted
-from vqtok.storage.locations import Location
+from vqtok.storage.locations import Location, PathLike
+from vqtok.storage.names import is_safe_name, stem_of
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens

@@ -10,10 +10,10 @@ import numpy as np
 from vqtok.errors import UsageError, require_extra
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import check_realism
-from vqtok.sources.annotation import caption_in
-from vqtok.sources.inputs import input_paths
+from vqtok.storage.inputs import input_paths
 from vqtok.storage.locations import Location, PathLike, check_new, settled, staged, write
 from vqtok.storage.lock import owning
+from vqtok.tokens.captions import caption_in
 from vqtok.tokens.pack import Packs
 
 _GROUP_TOKENS = 1 << 22

@@ -7,10 +7,11 @@ from vqtok.errors import VqtokError
 from vqtok.jobs.encode.plan import PackFolder
 from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import find_model, info_of
-from vqtok.sources.annotation import Annotation, caption_in
+from vqtok.sources.annotation import Annotation
 from vqtok.storage.locations import Location, PathLike, located
 from vqtok.storage.records import kind_of_file
 from vqtok.storage.remote import Url
+from vqtok.tokens.captions import caption_in
 from vqtok.tokens.collection import MODEL_FILE, Collection
 from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files

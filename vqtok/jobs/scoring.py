@@ -22,9 +22,8 @@ from vqtok.models.file import Precision
 from vqtok.models.probe import choose_device
 from vqtok.runtime.batching import BatchLimits, concatenated
 from vqtok.runtime.workers import Workers
-from vqtok.sources.inputs import PathLike
 from vqtok.sources.reader import Visit
-from vqtok.sources.sample import Account, Sample, is_hidden
+from vqtok.sources.sample import Account, Sample
 from vqtok.sources.scan import Scan
 from vqtok.sources.total import Progress
 from vqtok.stats import quality
@@ -34,8 +33,9 @@ from vqtok.stats.measurement import Measurement, told_apart
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
 from vqtok.storage.atomic import fitted, remove, remove_partial_files
-from vqtok.storage.locations import Location, identity, on_disk
+from vqtok.storage.locations import Location, PathLike, identity, on_disk
 from vqtok.storage.lock import owning
+from vqtok.storage.names import is_hidden
 from vqtok.tokenizer import load
 from vqtok.tokens.info import ModelName, Preprocessing
 

@@ -13,7 +13,6 @@ from vqtok.jobs.subject import subject_of
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, info_of, name_of
 from vqtok.models.file import Precision, check_realism, options_for, read_model
-from vqtok.sources.inputs import Inputs, PathLike, input_names, input_paths
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Names, Selection, listed, table_places
 from vqtok.sources.total import Progress
@@ -21,7 +20,8 @@ from vqtok.stats.log import LOG_FILE, read_log
 from vqtok.stats.measurement import Measurement, told_apart
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
-from vqtok.storage.locations import on_disk
+from vqtok.storage.inputs import Inputs, input_names, input_paths
+from vqtok.storage.locations import PathLike, on_disk
 from vqtok.tokens.collection import MODEL_FILE
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens

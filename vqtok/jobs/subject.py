@@ -8,12 +8,12 @@ import numpy as np
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.images.arrays import has_channels, is_meant_as_pictures, is_surely_pictures
-from vqtok.sources.inputs import walk
 from vqtok.sources.names import CONTAINER_SUFFIXES, PICTURE_SUFFIXES
-from vqtok.sources.sample import suffix_of
 from vqtok.stats.log import LOG_FILE
 from vqtok.stats.measurement import Subject
+from vqtok.storage.inputs import walk
 from vqtok.storage.locations import Location
+from vqtok.storage.names import suffix_of
 from vqtok.storage.npy import locate_array
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import PACK_INDEX

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vqtok.sources.annotation import Annotation, caption_in
+from vqtok.sources.annotation import Annotation
 from vqtok.sources.labels import Label, number_classes
 from vqtok.sources.read_ahead import ReadResult
 from vqtok.sources.sample import Account, Sample
+from vqtok.tokens.captions import caption_in
 from vqtok.tokens.info import Encoded
 
 

@@ -10,8 +10,7 @@ from vqtok.images.opening import IMAGE_SUFFIXES
 from vqtok.images.options import ReadOptions
 from vqtok.images.write import check_picture_format
 from vqtok.sources.folders import is_container
-from vqtok.sources.inputs import PathLike
-from vqtok.storage.locations import Location, on_disk, settled
+from vqtok.storage.locations import Location, PathLike, on_disk, settled
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import Layout
 from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from vqtok.errors import VqtokError
 from vqtok.limits import MAX_TEXT_BYTES
-from vqtok.sources.columns import CAPTION_FILES, file_columns, text_of
+from vqtok.sources.columns import file_columns, text_of
 from vqtok.sources.labels import Label
 from vqtok.sources.sample import FieldFile, Sample, load
 from vqtok.sources.selection import Selection
+from vqtok.tokens.captions import caption_in
 
 
 class Annotation(NamedTuple):
@@ -44,24 +45,6 @@ def annotate(sample: Sample, selection: Selection) -> Annotation:
     if len(captions) > 1:
         texts["captions"] = json.dumps(captions, ensure_ascii=False)
     return Annotation(texts, sample.label if label is None else label, split or sample.split)
-
-
-def caption_in(texts: dict[str, str]) -> str:
-    """Of stored texts. Before 0.3.0 a caption file was stored under its own extension."""
-    for kind in CAPTION_FILES if texts else ():
-        if kind in texts:
-            return texts[kind]
-        if named := [key for key in texts if key.endswith(f".{kind}")]:
-            return texts[min(named)]
-    return ""
-
-
-def captions_in(texts: dict[str, str]) -> list[str]:
-    first = caption_in(texts)
-    with suppress(ValueError, LookupError, TypeError):
-        if (several := json.loads(texts["captions"]))[0] == first and isinstance(several, list):
-            return several
-    return [first] if first else []
 
 
 def _read_text(file: FieldFile) -> str:

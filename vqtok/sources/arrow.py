@@ -12,9 +12,10 @@ from typing import IO, Any
 
 from vqtok.errors import UsageError, VqtokError, cause_of, reading, require_extra
 from vqtok.sources.columns import Cells, Columns, column_named, only_one, spelled, table_columns
-from vqtok.sources.sample import Account, ByteRange, NoPictures, Sample, mention, stem_of, suffix_of
+from vqtok.sources.sample import Account, ByteRange, NoPictures, Sample, mention
 from vqtok.sources.selection import Selection
 from vqtok.storage.locations import is_url, open_file
+from vqtok.storage.names import stem_of, suffix_of
 
 _BATCH_BYTES = 8 << 20
 # Few, since a cell that rows repeat counts only once in the file's own sizes.

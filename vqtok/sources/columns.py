@@ -9,12 +9,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.sources.labels import label_in, split_named
-from vqtok.sources.sample import Row, stem_of
+from vqtok.sources.labels import label_in
+from vqtok.sources.sample import Row
 from vqtok.sources.selection import Selection
+from vqtok.storage.names import stem_of
+from vqtok.tokens.captions import CAPTION_FILES
+from vqtok.tokens.splits import split_named
 
-# In order of preference. kohya's scripts write .caption, and taggers .txt or .tags.
-CAPTION_FILES = ("txt", "caption", "captions", "cap", "text", "tags")
 _LABEL_FILES = ("cls", "cls2")
 # What WebDataset decodes as text or numbers.
 _TEXT_FILES = {*CAPTION_FILES, *_LABEL_FILES, "json", "jsn", "transcript", "index", "inx", "id"}

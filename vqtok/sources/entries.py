@@ -7,8 +7,9 @@ from typing import NamedTuple
 from vqtok.sources import names
 from vqtok.sources.columns import file_columns
 from vqtok.sources.listing import Listing, pair, split_key
-from vqtok.sources.sample import Account, mention, stem_of, suffix_of
+from vqtok.sources.sample import Account, mention
 from vqtok.sources.selection import Selection
+from vqtok.storage.names import kind_of, stem_of, suffix_of
 
 _MOST_PICTURE_FIELDS = 16
 _ANNOTATION_SUFFIXES = {".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".xlsx", ".mat"}
@@ -74,7 +75,7 @@ def entries_of(
 
 
 def pass_over(place: str, account: Account, *, is_field: bool = False) -> None:
-    account.passed_over[names.kind_of(place)] += 1
+    account.passed_over[kind_of(place)] += 1
     may_annotate = suffix_of(place) in _ANNOTATION_SUFFIXES and not place.endswith(_NO_ANNOTATIONS)
     if may_annotate and not is_field:
         mention(account.unread, [place])

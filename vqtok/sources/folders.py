@@ -12,10 +12,10 @@ from vqtok.errors import VqtokError
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.images.write import is_named_as_ours, read_stamp
 from vqtok.sources import names
-from vqtok.sources.inputs import input_names, parts_of, walk
 from vqtok.sources.listing import Listing, split_key
-from vqtok.sources.sample import suffix_of
+from vqtok.storage.inputs import input_names, parts_of, walk
 from vqtok.storage.locations import Location, at, identity, stat
+from vqtok.storage.names import suffix_of
 from vqtok.storage.npy import locate_array
 from vqtok.storage.remote import Stat, Url
 

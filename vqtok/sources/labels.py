@@ -1,4 +1,4 @@
-"""The values of labels and splits, and the numbering of classes."""
+"""The values of labels, and the numbering of classes."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,26 +7,9 @@ from decimal import Decimal
 # A number, or the name of a class that is numbered once all are known.
 Label = int | str | None
 
-SPLITS = ("train", "validation", "test")
-# The words that Hugging Face's datasets library knows.
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
 # What pandas and spreadsheets write for a missing value.
 _NO_VALUE = re.compile(r"|nan|NaN|N/A|n/a|<NA>|NULL|null|#N/A|#[A-Z/0]+[!?]")
 _MOST_NUMBERED_CLASSES = 1 << 20
-
-
-def split_named(word: str) -> str:
-    """`val` and `val2017` both name the validation split. An unusual name is its own split."""
-    return SPLIT_WORDS.get(word.lower().rstrip("-_. 0123456789"), word)
-
-
-def of_split(split: str | None) -> str:
-    """What a picture of a split that is not wanted is passed over as."""
-    return f"picture of the split {split}" if split else "picture of no split"
 
 
 def label_in(value: object) -> Label:

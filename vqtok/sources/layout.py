@@ -7,8 +7,8 @@ from functools import lru_cache
 from itertools import takewhile
 
 from vqtok.errors import UsageError
-from vqtok.sources.labels import SPLIT_WORDS, split_named
 from vqtok.sources.names import container_suffix
+from vqtok.tokens.splits import SPLIT_WORDS, split_named
 
 # A folder's or container's subfolders. The key "" marks one that holds pictures itself.
 Tree = dict[str, "Tree"]

@@ -15,8 +15,9 @@ from vqtok.errors import TryAgain, VqtokError, reading
 from vqtok.images.arrays import is_meant_as_pictures
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
-from vqtok.sources.sample import ByteRange, stem_of, suffix_of
+from vqtok.sources.sample import ByteRange
 from vqtok.storage.locations import is_url, local_stat
+from vqtok.storage.names import is_safe_name, stem_of, suffix_of
 from vqtok.storage.npy import ArrayPlace, read_header
 from vqtok.storage.remote import RemoteFile, Stat, Url
 
@@ -130,7 +131,7 @@ class Listing:
         for member in unknown:
             self._sort(member, found, owner_of(self.names[member], stems) is not None)
         for members in (found.pictures, found.containers, found.tables) if self.is_archive else ():
-            for member in [m for m in members if not names.is_safe_name(self.names[m])]:
+            for member in [m for m in members if not is_safe_name(self.names[m])]:
                 members.remove(member)
                 found.refused[member] = "its path leaves the archive. Rebuild the archive."
         return found

@@ -3,10 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import PurePath
 
 from vqtok.images.opening import IMAGE_SUFFIXES
-from vqtok.sources.sample import stem_of, suffix_of
+from vqtok.storage.names import stem_of, suffix_of
 
 # Pictures that a user would expect to be read, so they fail by name instead of being passed over.
 UNSUPPORTED_PICTURES = frozenset(
@@ -25,12 +24,6 @@ INPUT_KINDS = "image files, uint8 arrays, tars, zips, parquet files, or folders 
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|....ftyp(avif|heic)", re.DOTALL
 )
-
-
-def kind_of(name: str) -> str:
-    """What a file that is passed over is counted as."""
-    suffix = suffix_of(name)
-    return suffix if re.fullmatch(r"\.[a-z0-9]*[a-z][a-z0-9]*", suffix[:12]) else "other file"
 
 
 def container_suffix(name: str) -> str:
@@ -59,9 +52,3 @@ def shared_stems(names: Iterable[str]) -> set[str]:
     counts = Counter(stem_of(name).casefold() for name in names)
     suffixes = IMAGE_SUFFIXES | {".npy"}
     return {stem for stem, count in counts.items() if count > 1 or suffix_of(stem) in suffixes}
-
-
-def is_safe_name(name: str) -> bool:
-    """Whether joining `name` to a folder stays inside it, on this system."""
-    path = PurePath(name)
-    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name

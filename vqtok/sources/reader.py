@@ -15,21 +15,12 @@ from vqtok.sources import array, arrow, layout, names, tar
 from vqtok.sources.entries import Entry, entries_of, pass_over
 from vqtok.sources.folders import Prefixes, list_inputs
 from vqtok.sources.listing import Listing, has_field
-from vqtok.sources.sample import (
-    Account,
-    ByteRange,
-    Content,
-    FieldFile,
-    NoPictures,
-    Sample,
-    failure,
-    stem_of,
-    suffix_of,
-)
+from vqtok.sources.sample import Account, ByteRange, Content, FieldFile, NoPictures, Sample, failure
 from vqtok.sources.selection import Selection
 from vqtok.sources.tables import DamagedTable, Tables
 from vqtok.sources.zip import Zip
 from vqtok.storage.locations import Location, at
+from vqtok.storage.names import stem_of, suffix_of
 
 _KEPT_OPEN = 4
 _GET_READY_EVERY = 256

@@ -138,23 +138,3 @@ def prefetch(content: Content) -> None:
         with suppress(OSError), open(content.path, "rb", buffering=0) as file:
             size = max(0, content.size)
             os.posix_fadvise(file.fileno(), content.offset, size, os.POSIX_FADV_WILLNEED)
-
-
-def suffix_of(name: str) -> str:
-    return _split(name)[1].lower()
-
-
-def stem_of(name: str) -> str:
-    return _split(name)[0]
-
-
-def _split(name: str) -> tuple[str, str]:
-    """`os.path.splitext`, with a shortcut for the usual case: it is called for every file."""
-    stem, _, suffix = name.rpartition(".")
-    if suffix.isalnum() and stem[-1:].isalnum():
-        return stem, f".{suffix}"
-    return os.path.splitext(name)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"

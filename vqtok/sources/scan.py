@@ -11,7 +11,6 @@ from vqtok.sources import survey
 from vqtok.sources.annotation import annotate
 from vqtok.sources.entries import Entry
 from vqtok.sources.folders import Prefixes, roots_of
-from vqtok.sources.labels import of_split, split_named
 from vqtok.sources.layout import Layout, check_splits
 from vqtok.sources.names import INPUT_KINDS
 from vqtok.sources.reader import Found, Reader, Visit
@@ -19,6 +18,7 @@ from vqtok.sources.sample import Account, Sample
 from vqtok.sources.selection import Selection
 from vqtok.sources.total import Total
 from vqtok.storage.locations import Location
+from vqtok.tokens.splits import of_split, split_named
 
 
 class Scan:

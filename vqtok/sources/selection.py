@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vqtok.errors import UsageError
-from vqtok.sources.inputs import Inputs
+from vqtok.storage.inputs import Inputs
 from vqtok.storage.locations import expanded
 
 Names = str | Sequence[str]

@@ -14,8 +14,9 @@ from vqtok.sources.entries import Entry
 from vqtok.sources.folders import has_own_pictures
 from vqtok.sources.listing import Listing
 from vqtok.sources.reader import Found, Reader, Visit
-from vqtok.sources.sample import Account, Sample, stem_of
+from vqtok.sources.sample import Account, Sample
 from vqtok.sources.selection import Selection
+from vqtok.storage.names import stem_of
 
 # A first look takes in the first and the last container of so many numbered series, and so many
 # members of each.

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from vqtok.errors import VqtokError, cause_of
 from vqtok.sources.columns import column_named, spelled
-from vqtok.sources.sample import suffix_of
+from vqtok.storage.names import suffix_of
 
 # The first is Hugging Face's convention, by which a row may name several pictures.
 _FILE_COLUMNS = (

@@ -14,9 +14,10 @@ from vqtok.errors import UsageError, VqtokError, reading, temporary_space
 from vqtok.sources import arrow, table_files
 from vqtok.sources.columns import Columns, column_named, only_one, table_columns
 from vqtok.sources.names import PICTURE_SUFFIXES, container_suffix
-from vqtok.sources.sample import Account, Row, mention, stem_of, suffix_of
+from vqtok.sources.sample import Account, Row, mention
 from vqtok.sources.selection import Selection
 from vqtok.storage.locations import open_file
+from vqtok.storage.names import stem_of, suffix_of
 
 # A row matches the picture at its path from the table's folder, or else the one whose path ends
 # in it, or else the one with its stem.

@@ -12,7 +12,8 @@ from vqtok.limits import MAX_MEMBER_BYTES, MAX_TEXT_BYTES
 from vqtok.sources import names
 from vqtok.sources.columns import is_text
 from vqtok.sources.listing import HEAD_BYTES, Listing, member_name, unpacking
-from vqtok.sources.sample import ByteRange, suffix_of
+from vqtok.sources.sample import ByteRange
+from vqtok.storage.names import suffix_of
 
 _MOST_LINKS = 16
 _HEADER_BYTES = 512

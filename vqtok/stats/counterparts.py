@@ -9,9 +9,10 @@ import numpy as np
 from vqtok.errors import VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.sources.read_ahead import read_sample
-from vqtok.sources.sample import Sample, stem_of
+from vqtok.sources.sample import Sample
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Selection
+from vqtok.storage.names import stem_of
 
 
 def flat_name(sample: Sample) -> str:

@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field
 
 from vqtok.errors import VqtokError, reading
-from vqtok.sources.labels import SPLITS
 from vqtok.storage.atomic import write_bytes
 from vqtok.storage.locations import Location
 from vqtok.storage.records import CodebookSize, Part, Positive, Record, Stride
 from vqtok.storage.remote import Url
 from vqtok.tokens.info import ModelName, Preprocessing, TokenInfo
+from vqtok.tokens.splits import SPLITS
 
 PACK_INDEX = "vqtok-pack.json"
 FOLDER_RECORD = ".vqtok.json"

@@ -1,17 +1,15 @@
-"""A pack as a torch data set, and batches of one shape from it."""
+"""A pack as a torch data set."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset
 
-from vqtok.distributed import default_group
 from vqtok.errors import UsageError
-from vqtok.sources.annotation import caption_in, captions_in
 from vqtok.storage.locations import PathLike
+from vqtok.tokens.captions import caption_in, captions_in
 from vqtok.tokens.collection import Collection
 from vqtok.tokens.file import Tokens
 from vqtok.tokens.info import Encoded
@@ -92,55 +90,3 @@ class TokenDataset(Dataset[Item]):
 def _field_names(index: Collection) -> tuple[str, ...]:
     """Version 1 did not list its fields, and knew only these."""
     return index.fields if index.inputs or index.places else ("cls", "json", "txt")
-
-
-class BucketSampler(Sampler[list[int]]):
-    """A DataLoader's `batch_sampler`, whose every batch holds grids of one shape.
-
-    In a distributed program every rank gets as many batches as the others: a few are repeated,
-    or left out with `drop_last`. Call `set_epoch` before each epoch for a new order.
-    """
-
-    def __init__(
-        self,
-        dataset: TokenDataset,
-        batch_size: int,
-        *,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
-    ) -> None:
-        group = default_group()
-        self.rank = group.rank if rank is None else rank
-        self.world_size = group.size if world_size is None else world_size
-        if batch_size < 1 or not 0 <= self.rank < self.world_size:
-            raise UsageError("batch_size must be at least 1, and rank below world_size.")
-        self.batch_size, self.shuffle, self.drop_last = batch_size, shuffle, drop_last
-        self.seed, self.epoch = seed, 0
-        shapes = dataset.shapes()
-        keys = shapes[:, 0] << 32 | shapes[:, 1]
-        order = keys.argsort(kind="stable")
-        self._buckets = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        batches = sum(self._divided(len(bucket), self.batch_size) for bucket in self._buckets)
-        return self._divided(batches, self.world_size)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        rng, size = np.random.default_rng([self.seed, self.epoch]), self.batch_size
-        batches = []
-        for bucket in self._buckets:
-            members = rng.permutation(bucket) if self.shuffle else bucket
-            count = self._divided(len(bucket), size)
-            batches += [members[n * size : (n + 1) * size] for n in range(count)]
-        order = rng.permutation(len(batches)) if self.shuffle else np.arange(len(batches))
-        for number in np.resize(order, len(self) * self.world_size)[self.rank :: self.world_size]:
-            yield batches[number].tolist()
-
-    def _divided(self, count: int, parts: int) -> int:
-        return count // parts if self.drop_last else math.ceil(count / parts)

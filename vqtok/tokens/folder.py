@@ -9,10 +9,9 @@ import numpy as np
 
 from vqtok.errors import VqtokError
 from vqtok.images.arrays import is_meant_as_pictures
-from vqtok.sources.inputs import walk
-from vqtok.sources.names import is_safe_name
-from vqtok.sources.sample import stem_of, suffix_of
 from vqtok.storage.atomic import UnusableName, fitted, remove, remove_partial_files, write_bytes
+from vqtok.storage.inputs import walk
+from vqtok.storage.names import is_safe_name, stem_of, suffix_of
 from vqtok.storage.npy import locate_array
 from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX, Collection
 from vqtok.tokens.file import (

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from vqtok.errors import UsageError, VqtokError, damaged
-from vqtok.sources.labels import SPLITS, split_named
 from vqtok.storage.locations import Location, PathLike, expanded, files_in, identity
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import PACK_INDEX, Collection, ShardEntry
 from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.shard import COLUMNS, ROWS, Shard, split_code, split_codes
+from vqtok.tokens.splits import SPLITS, split_named
 
 
 class Pack:

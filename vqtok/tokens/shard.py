@@ -15,7 +15,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from vqtok.errors import damaged
-from vqtok.sources.labels import SPLITS
 from vqtok.storage import locations
 from vqtok.storage.locations import Location
 from vqtok.storage.records import (
@@ -30,6 +29,7 @@ from vqtok.storage.remote import Url
 from vqtok.tokens.collection import ShardEntry
 from vqtok.tokens.file import check_values
 from vqtok.tokens.info import Encoded, ModelName, Preprocessing, TokenInfo
+from vqtok.tokens.splits import SPLITS
 
 SHARD_FILE = re.compile(r"shard-(?:\d+-([0-9a-f]{12})|([0-9a-f]{20}))\.safetensors")
 # The columns of `table`, which serves splits and buckets without reading any record.

@@ -9,16 +9,15 @@ import numpy as np
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.limits import MAX_PIXELS
-from vqtok.sources.inputs import input_names, walk
-from vqtok.sources.labels import of_split, split_named
-from vqtok.sources.names import kind_of
-from vqtok.sources.sample import suffix_of
+from vqtok.storage.inputs import input_names, walk
 from vqtok.storage.locations import Location
+from vqtok.storage.names import kind_of, suffix_of
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES, as_grids, read_sidecar, read_token_file, sidecar_path
 from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
+from vqtok.tokens.splits import of_split, split_named
 
 
 class GridOptions(NamedTuple):

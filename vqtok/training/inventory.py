@@ -16,7 +16,6 @@ from vqtok.errors import UsageError, VqtokError
 from vqtok.images.read import digest_of
 from vqtok.sources.annotation import annotate
 from vqtok.sources.fetching import fetched
-from vqtok.sources.labels import of_split
 from vqtok.sources.read_ahead import is_ours, is_small
 from vqtok.sources.reader import Visit
 from vqtok.sources.sample import (
@@ -31,6 +30,7 @@ from vqtok.sources.sample import (
 from vqtok.sources.scan import Scan
 from vqtok.storage.atomic import remove, writing
 from vqtok.storage.npy import ArrayPlace
+from vqtok.tokens.splits import of_split
 
 _RESIDENT_BYTES = 256 << 20
 _HASHED_TOGETHER = 64

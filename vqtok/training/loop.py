@@ -17,12 +17,12 @@ from vqtok.errors import UsageError, VqtokError, damaged
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import StoredModel
 from vqtok.models.probe import choose_device
-from vqtok.sources.inputs import Inputs, PathLike, input_paths
 from vqtok.sources.recorded import record_of
 from vqtok.sources.selection import Names, Selection, listed, table_places
 from vqtok.stats.lpips import Lpips, load_lpips
 from vqtok.storage.atomic import remove_partial_files
-from vqtok.storage.locations import identity, on_disk
+from vqtok.storage.inputs import Inputs, input_paths
+from vqtok.storage.locations import PathLike, identity, on_disk
 from vqtok.storage.lock import owning
 from vqtok.tokenizer import Tokenizer, load
 from vqtok.training.acceleration import PLAIN_STEPS

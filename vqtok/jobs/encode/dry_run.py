@@ -13,11 +13,12 @@ from vqtok.jobs.encode.result import EncodeResult
 from vqtok.jobs.encode.settings import Settings
 from vqtok.jobs.tally import Tally
 from vqtok.jobs.targets import EncodeTarget
-from vqtok.sources.annotation import Annotation, annotate, caption_in
+from vqtok.sources.annotation import Annotation, annotate
 from vqtok.sources.read_ahead import is_small
 from vqtok.sources.reader import Visit
 from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Sample, load
 from vqtok.sources.scan import Scan
+from vqtok.tokens.captions import caption_in
 
 _EXAMPLES, _EXAMPLES_OF_A_SPLIT = 9, 3
 

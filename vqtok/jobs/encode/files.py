@@ -21,10 +21,11 @@ from vqtok.jobs.targets import EncodeTarget
 from vqtok.runtime.workers import Workers
 from vqtok.sources.read_ahead import ReadResult
 from vqtok.sources.reader import Visit
-from vqtok.sources.sample import Sample, stem_of
+from vqtok.sources.sample import Sample
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Selection
 from vqtok.storage.atomic import UnusableName, check_output, fitted
+from vqtok.storage.names import stem_of
 from vqtok.tokens.collection import Collection, InputRecord
 from vqtok.tokens.file import TOKEN_SUFFIXES, write_tokens
 from vqtok.tokens.folder import TokenFolder, described_files

@@ -16,9 +16,9 @@ from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import Precision
-from vqtok.sources.inputs import Inputs, input_paths
 from vqtok.sources.selection import Names, Selection, listed, table_places
 from vqtok.sources.total import Progress
+from vqtok.storage.inputs import Inputs, input_paths
 from vqtok.storage.locations import PathLike
 from vqtok.storage.lock import owning
 

@@ -3,8 +3,9 @@
 from collections.abc import Container
 
 from vqtok.jobs.tally import Tally
-from vqtok.sources.annotation import Annotation, caption_in
+from vqtok.sources.annotation import Annotation
 from vqtok.sources.selection import Selection
+from vqtok.tokens.captions import caption_in
 from vqtok.tokens.info import Encoded, TokenInfo
 
 

@@ -13,16 +13,16 @@ from vqtok.errors import UsageError, VqtokError
 from vqtok.images.read import digest_of
 from vqtok.jobs.encode.settings import Request
 from vqtok.sources.folders import Prefix, is_container, root_of, roots_of
-from vqtok.sources.inputs import parts_of, walk
-from vqtok.sources.labels import SPLIT_WORDS
 from vqtok.sources.layout import is_split_file
 from vqtok.sources.names import container_suffix
 from vqtok.sources.recorded import record_of, with_recorded
 from vqtok.sources.sample import Sample, load
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Selection
+from vqtok.storage.inputs import parts_of, walk
 from vqtok.storage.locations import Location, at, identity
 from vqtok.tokens.collection import Collection, InputRecord
+from vqtok.tokens.splits import SPLIT_WORDS
 
 _PROBED = 8
 

@@ -17,8 +17,8 @@ from vqtok.jobs.encode.stored import StoredSamples
 from vqtok.jobs.encode.units import Assignment, Unit, list_units, share_of
 from vqtok.jobs.tally import Tally
 from vqtok.sources.entries import Entry
-from vqtok.sources.sample import is_hidden
 from vqtok.storage.locations import Location, files_in, read
+from vqtok.storage.names import is_hidden
 from vqtok.storage.remote import at_once
 from vqtok.tokens.collection import PACK_INDEX, ShardEntry
 from vqtok.tokens.sample_index import DIGEST, FILE_NAME, NAME

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vqtok.errors import UsageError, VqtokError, reading
-from vqtok.sources.sample import is_hidden
 from vqtok.storage.locations import Location, PathLike, expanded
+from vqtok.storage.names import is_hidden
 from vqtok.storage.remote import Stat, Url, at_once
 
 Inputs = PathLike | Sequence[PathLike]
