@@ -210,7 +210,7 @@ def test_a_gzipped_caption_is_read_and_a_cut_one_is_named(pack):
 def test_captions_in_records_need_their_key(pack):
     sentences = [[{"raw": "a cup", "id": 1}, {"raw": "tea", "id": 2}]]
     pq.write_table(pa.table({"png": [picture_bytes()], "sentences": sentences}), "a.parquet")
-    with pytest.raises(vqtok.UsageError, match=r"--caption-field sentences\.raw"):
+    with pytest.raises(vqtok.UsageError, match=r"caption_field='sentences\.raw'"):
         pack("a.parquet", caption_field="sentences")
     pack("a.parquet", caption_field="sentences.raw")
     assert vqtok.TokenDataset("k").captions(0) == ["a cup", "tea"]

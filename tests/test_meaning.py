@@ -157,7 +157,7 @@ def test_a_new_folder_changes_no_stored_label_and_a_new_split_is_asked_about(pac
     check("cat=:cat dog=:dog", pack)
     check("cat=:cat dog=:dog misc/a/b", pack)
     write_tree(["test"])
-    with pytest.raises(vqtok.UsageError, match="--layout"):
+    with pytest.raises(vqtok.UsageError, match="layout="):
         pack()
 
 
@@ -200,7 +200,7 @@ def test_limit_and_min_size(cli, pack):
         "d", {f"{side}.png": picture_bytes(0, width=side, height=40) for side in (8, 20, 30)}
     )
     assert pack(limit=1).images == 1
-    assert pack(output="large", min_size=20).passed_over == {"picture under --min-size": 1}
+    assert pack(output="large", min_size=20).passed_over == {"picture under the minimum size": 1}
     assert pack(output="large").images == pack(output="x", min_size=20, dry_run=True).images == 2
     assert cli.json("stats", "d", "--min-size", 25, "--limit", 2)["images"] == 1
     assert "--min-size" in cli.refuses("encode", "d", "-o", "t", "--min-size", 99)

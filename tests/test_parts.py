@@ -33,7 +33,7 @@ from conftest import (
 
 import vqtok
 from vqtok.jobs.encode import commit
-from vqtok.sources import reading
+from vqtok.sources import read_ahead
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or flock")
 
@@ -59,9 +59,11 @@ def write_container(kind, members):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the samples whose bytes were read."""
-    found, read = [], reading._read
+    found, read = [], read_ahead._read
     monkeypatch.setattr(
-        reading, "_read", lambda order, *rest: found.append(order.sample.name) or read(order, *rest)
+        read_ahead,
+        "_read",
+        lambda request, *rest: found.append(request.sample.name) or read(request, *rest),
     )
     return found
 

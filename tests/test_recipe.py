@@ -40,7 +40,7 @@ def test_an_unknown_key_gets_the_nearest(cli, crops):
         ({"beta": 1.0}, "EMA"),
         ({"update": "loss", "ema_decay": 0.9}, "ema_decay"),
         ({"update": "loss", "beta": 0}, "beta"),
-        ({"decoder_only": True}, "--from"),
+        ({"decoder_only": True}, "start_from"),
         ({"lookup": "cosine", "latent_dim": 1}, "cosine"),
         ({"crop_size": 30}, "multiple"),
         ({"encoder_widths": [8]}, "equally long"),

@@ -14,7 +14,7 @@ def parse_device(name: str) -> tuple[str, int | None]:
     """Its kind, and its index if it has one."""
     kind, _, number = name.lower().partition(":")
     if kind not in ("auto", "cpu", "cuda", "mps") or (number and not number.isdecimal()):
-        raise UsageError(f"--device {name}: unknown device. Use auto, cpu, cuda, cuda:N or mps.")
+        raise UsageError(f"`device={name!r}`: unknown device. Use auto, cpu, cuda, cuda:N or mps.")
     return kind, int(number) if number else None
 
 
@@ -33,8 +33,8 @@ def resolve_device(name: "str | torch.device") -> "torch.device":
             index = int(os.environ["LOCAL_RANK"]) if has_rank else torch.cuda.current_device()
     if index >= count:
         raise VqtokError(
-            f"--device {name}: not available; this torch sees {count} such devices. "
-            "Use --device cpu."
+            f"`device={name!r}`: not available; this torch sees {count} such devices. "
+            "Use `device='cpu'`."
         )
     return torch.device(kind, index)
 

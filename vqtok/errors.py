@@ -1,4 +1,8 @@
-"""The errors that vqtok raises on purpose. Each message is one line for a user to act on."""
+"""The errors that vqtok raises on purpose. Each message is one line for a user to act on.
+
+A message names an option as Python does, in backticks: `output`, or `force=True`. The command line
+turns those into its flags.
+"""
 
 import re
 from collections.abc import Iterator

@@ -20,7 +20,7 @@ def check_pixels(name: object, width: int, height: int, max_pixels: int) -> None
     if width * height > max_pixels:
         raise TooManyPixels(
             f"{name}: {width}x{height} is {width * height:,} pixels, over the limit of "
-            f"{max_pixels:,}. Raise it with --max-pixels if you have the memory."
+            f"{max_pixels:,}. Raise it with `max_pixels` if you have the memory."
         )
 
 
@@ -28,5 +28,5 @@ def check_whole(name: object, width: int, height: int) -> None:
     if width * height > MAX_WHOLE_PIXELS:
         raise TryAgain(
             f"{name}: {width}x{height} is over the limit of {MAX_WHOLE_PIXELS:,} pixels for this "
-            "model, which runs pictures whole. Encode with a smaller --size, such as 512."
+            "model, which runs pictures whole. Encode with a smaller `size`, such as 512."
         )

@@ -62,7 +62,10 @@ def load(
     *,
     precision: Precision = "auto",
 ) -> "Tokenizer":
-    """Load whatever -m can name. A Tokenizer that is passed in stays on its own device."""
+    """Load a model by its name, its file or any other form that `vqtok encode -m` takes.
+
+    A Tokenizer that is passed in stays on its own device.
+    """
     found = find_model(model)
     if isinstance(found, Path):
         stored = read_model(found)

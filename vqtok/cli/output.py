@@ -20,6 +20,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from vqtok.cli.flags import with_flags
 from vqtok.distributed import is_main_process
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def complain(message: object) -> None:
 
 
 def notice(message: str) -> None:
-    stderr.print(plain(message), soft_wrap=True)
+    stderr.print(plain(with_flags(message)), soft_wrap=True)
 
 
 class Notices(logging.Handler):
@@ -61,14 +62,20 @@ class Notices(logging.Handler):
         notice(record.getMessage())
 
 
-def as_json_text(result: Any) -> str:
+def as_json_text(result: dict[str, Any]) -> str:
     """Indented, but with a list of whole numbers on one line."""
+    result = dict(result)
+    for key in ("failed", "skipped"):
+        if result.get(key):
+            result[key] = list(map(with_flags, result[key]))
+    if result.get("warning"):
+        result["warning"] = with_flags(result["warning"])
     text = json.dumps(result, indent=2, allow_nan=False, default=str)
     return re.sub(r"\[\n[\d\s,]+\]", lambda found: "".join(found[0].split()), text)
 
 
 def conclude(
-    result: Any,
+    result: dict[str, Any],
     show: Callable[[], None],
     *,
     as_json: bool,

@@ -74,7 +74,7 @@ def decoding(name: object, max_pixels: int) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise TooManyPixels(
             f"{name}: is over the limit of {max_pixels:,} pixels. "
-            "Raise it with --max-pixels if you have the memory."
+            "Raise it with `max_pixels` if you have the memory."
         ) from error
     except MemoryError as error:
         raise TryAgain(f"{name}: does not fit in memory. Use a smaller copy.") from error

@@ -30,21 +30,23 @@ class ReadOptions:
     def __post_init__(self) -> None:
         object.__setattr__(self, "background", _spelled_in_hex(self.background))
         if self.frame < 1 or min(self.shape or (1,)) < 1:
-            raise UsageError("--frame and --size must be at least 1.")
+            raise UsageError("`frame` and `size` must be at least 1.")
         if self.filter not in get_args(Filter):
-            raise UsageError(f"--filter {self.filter}: unknown. Use {', '.join(get_args(Filter))}.")
+            raise UsageError(
+                f"`filter={self.filter!r}`: unknown. Use {', '.join(get_args(Filter))}."
+            )
         if not 1 <= self.crops <= MAX_CROPS:
-            raise UsageError(f"--crops must be from 1 to {MAX_CROPS}.")
+            raise UsageError(f"`crops` must be from 1 to {MAX_CROPS}.")
         if self.shape:
             height, width = self.shape
             object.__setattr__(self, "size", height if height == width else self.shape)
-            check_pixels("--size", width, height, self.max_pixels)
+            check_pixels("`size`", width, height, self.max_pixels)
             if self.is_whole:
-                check_whole("--size", width, height)
+                check_whole("`size`", width, height)
         elif self.buckets or self.crops > 1 or self.filter != "lanczos":
-            raise UsageError("--filter, --crops and --buckets need a size. Add --size 256.")
+            raise UsageError("`filter`, `crops` and `buckets` need a size. Add `size=256`.")
         if self.buckets and not (isinstance(self.size, int) and self.size % 16 == 0):
-            raise UsageError("--buckets needs one side, a multiple of 16, as in --size 256.")
+            raise UsageError("`buckets` needs one side, a multiple of 16, as in `size=256`.")
 
     @property
     def shape(self) -> tuple[int, int] | None:
@@ -76,5 +78,6 @@ def _spelled_in_hex(colour: str) -> str:
         return "#" + bytes((red, green, blue)).hex()
     except ValueError:
         raise UsageError(
-            f"--background {colour}: not an opaque colour. Use a name such as black, or '#rrggbb'."
+            f"`background={colour!r}`: not an opaque colour. Use a name such as black, or "
+            "'#rrggbb'."
         ) from None

@@ -163,7 +163,7 @@ def _choose_frame(image: Image.Image, options: ReadOptions, name: object) -> int
     frames = getattr(image, "n_frames", 1) - skipped
     if options.frame > frames:
         raise VqtokError(
-            f"{name}: has no frame {options.frame}, only {frames}. Choose a lower --frame."
+            f"{name}: has no frame {options.frame}, only {frames}. Choose a lower `frame`."
         )
     other = skipped + options.frame - 2
     image.seek(shown if options.frame == 1 else other + (other >= shown))

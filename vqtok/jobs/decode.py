@@ -75,7 +75,7 @@ def decode_files(
     """What `vqtok decode` does. With no `model`, tokens find theirs by fingerprint."""
     check_realism(realism)
     if limit is not None and limit < 1:
-        raise UsageError("--limit must be at least 1.")
+        raise UsageError("`limit` must be at least 1.")
     options = GridOptions(shape and (shape[0], shape[1]), offset, max_pixels)
     began, paths = time.monotonic(), input_paths(inputs)
     plan = DecodePlan(
@@ -158,7 +158,7 @@ def _draw_sheet(plan: DecodePlan, on_progress: Progress, *, force: bool) -> _Don
         if size[0] * size[1] > plan.options.max_pixels:
             raise VqtokError(
                 f"{task.path}: a sheet of all these would be over the limit of "
-                f"{plan.options.max_pixels:,} pixels. Draw fewer, as with --limit 64."
+                f"{plan.options.max_pixels:,} pixels. Draw fewer, as with `limit=64`."
             )
     if not tasks:
         return _Done()

@@ -121,12 +121,12 @@ class DecodePlan:
             other = "other tokens" if found.weights == wanted.weights else "another model"
             raise VqtokError(
                 f"{task.path}: already exists, decoded with {other}. "
-                "Pass --force to replace it, or choose another -o."
+                "Pass `force=True` to replace it, or choose another `output`."
             )
         if self._is_original(task, is_ours=found is not None):
             raise VqtokError(
                 f"{task.path}: is the original of these tokens, which is never overwritten. "
-                "Change -o."
+                "Change `output`."
             )
         check_output(task.path, force=force, inputs=[Path(task.place)])
         return Action.REPLACE

@@ -41,14 +41,14 @@ def export(
     path = settled(output)
     if path.suffix.lower() == ".parquet":
         if realism is not None:
-            raise UsageError("--realism is for a decoder, not for tokens. Leave it out.")
+            raise UsageError("`realism` is for a decoder, not for tokens. Leave it out.")
         return _export_packs(Packs(input_paths(source), split, in_order=True), path, force=force)
     models = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
     names_folder = str(output).endswith(("/", "\\")) or path.is_dir() or not path.suffix
     if split or not names_folder or len(models) != 1:
         raise UsageError(
             f"{path}: packs are exported to a .parquet file, and one model to a folder such as "
-            "onnx/ (with no --split). Name one of those."
+            "onnx/ (with no `split`). Name one of those."
         )
     check_realism(realism)
     return _export_model(models[0], path, realism, force=force)

@@ -50,14 +50,14 @@ def import_model(
     """What `vqtok import` does."""
     path = on_disk(output)
     if path.suffix != ".safetensors":
-        raise UsageError(f"{path}: a model file's name ends in .safetensors. Change -o.")
+        raise UsageError(f"{path}: a model file's name ends in .safetensors. Change `output`.")
     for option, value, known in (
-        ("--family", family, FAMILIES),
-        ("--weights", weights, get_args(WeightSet)),
-        ("--filter", filter, get_args(Filter)),
+        ("family", family, FAMILIES),
+        ("weights", weights, get_args(WeightSet)),
+        ("filter", filter, get_args(Filter)),
     ):
         if value not in (None, *known):
-            raise UsageError(f"{option} {value}: unknown. Use {', '.join(known)}.")
+            raise UsageError(f"`{option}={value!r}`: unknown. Use {', '.join(known)}.")
     replaced = check_output(path, force=force, inputs=[Path(str(source))])
     place, sets, config = read_checkpoint(str(source))
     converted = convert(place, name or path.stem, sets, config, family, weights, filter=filter)
@@ -89,11 +89,12 @@ def _likely_cause(converted: Converted, quality: float) -> str:
     causes = []
     for name, other in FAMILIES.items():
         if other.mark == own.mark and other.pixel_range != own.pixel_range:
-            causes.append(f"its pixel range is that of --family {name}")
+            causes.append(f"its pixel range is that of `family={name!r}`")
         elif other.mark == own.mark and other.score != own.score:
-            causes.append(f"its score is that of --family {name}")
+            causes.append(f"its score is that of `family={name!r}`")
     if converted.weights:
-        causes.append(f"it needs --weights {'plain' if converted.weights == 'ema' else 'ema'}")
+        other_set = "plain" if converted.weights == "ema" else "ema"
+        causes.append(f"it needs `weights={other_set!r}`")
     causes.append("it is untrained, or was trained on other than photos")
     likely = ", or ".join(causes)
     return f"{quality:.1f} dB is far too low for a trained tokenizer. Most likely {likely}."

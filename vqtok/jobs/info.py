@@ -35,7 +35,7 @@ def info(source: PathLike) -> dict[str, Any]:
         return _token_file(path)
     elif path.is_file() and path.suffix.lower() != ".safetensors":
         raise VqtokError(
-            f"{path}: is not a pack, tokens or a model. For a data set, run encode --dry-run."
+            f"{path}: is not a pack, tokens or a model. For a data set, encode with `dry_run=True`."
         )
     model = info_of(file := find_model(source))
     return {
@@ -89,7 +89,9 @@ def _folder(path: Path, record: Collection | None) -> dict[str, Any]:
         first = first or found
         tally.add_meaning(Annotation(found.texts, found.label, found.split))
     if first is None:
-        raise VqtokError(f"{path}: holds no tokens or model. For a data set, run encode --dry-run.")
+        raise VqtokError(
+            f"{path}: holds no tokens or model. For a data set, encode with `dry_run=True`."
+        )
     splits = {split: count for split, count in tally.splits.items() if split}
     facts = {"kind": "token folder", **_made_with(first), "images": tally.images}
     facts |= {

@@ -90,7 +90,7 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
         )
         name = against.resolve().name
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
-    lpips = load_lpips("--lpips", scoring.on_notice).to(device) if scoring.lpips else None
+    lpips = load_lpips("`lpips`", scoring.on_notice).to(device) if scoring.lpips else None
 
     def scores_of(reads: list[ReadSample]) -> Sequence[tuple[_Score, ...]]:
         originals = concatenated([r.picture.views for _, r in reads if r.picture])
@@ -201,14 +201,14 @@ def _clear(folders: list[Path], inputs: list[Location], force: bool) -> int:
     for folder in filter(Path.is_dir, folders):
         if any(Path(identity(path)).is_relative_to(folder.resolve()) for path in inputs):
             raise VqtokError(
-                f"{folder}: is also an input, which is never overwritten. Change --save."
+                f"{folder}: is also an input, which is never overwritten. Change `save`."
             )
         files = [path for path in folder.iterdir() if not is_hidden(path.name)]
         if foreign := next((path for path in files if not read_stamp(path)), None):
-            raise VqtokError(f"{foreign}: was not written by vqtok. Give --save another folder.")
+            raise VqtokError(f"{foreign}: was not written by vqtok. Give `save` another folder.")
         if files and not force:
             raise VqtokError(
-                f"{folder}: already exists. Pass --force to replace it, or change --save."
+                f"{folder}: already exists. Pass `force=True` to replace it, or change `save`."
             )
         old += files
         remove_partial_files(folder)

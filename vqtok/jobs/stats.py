@@ -75,20 +75,20 @@ def measure(
         reads="splits" if split else "pictures",
     )
     if not split and (layout or tables or split_field):
-        raise UsageError("--layout, --table and --split-field tell stats the splits. Add --split.")
+        raise UsageError("`layout`, `tables` and `split_field` tell stats the splits. Add `split`.")
     if limit is not None and (limit < 1 or distributed):
-        raise UsageError("--limit must be at least 1, and is for a trial in one process.")
+        raise UsageError("`limit` must be at least 1, and is for a trial in one process.")
     if result.subject in ("run", "model") and (split or limit):
-        raise UsageError("--split and --limit choose among images or tokens. Give stats some.")
+        raise UsageError("`split` and `limit` choose among images or tokens. Give stats some.")
     chooses = image_field or layout or tables or split_field or min_size
     for_images = lpips or save or against or chooses or realism is not None or precision != "auto"
     if result.subject != "images" and (for_images or options != ReadOptions(max_pixels=max_pixels)):
         raise UsageError(
-            f"{paths[0] if paths else 'stats'}: has no images, which options such as --size, "
-            "--realism and --lpips are for. Give images, or leave those out."
+            f"{paths[0] if paths else 'stats'}: has no images, which options such as `size`, "
+            "`realism` and `lpips` are for. Give images, or leave those out."
         )
     if against and (save or (realism is not None and not named)):
-        raise UsageError("--against scores pictures as they are. Leave --save and --realism out.")
+        raise UsageError("`against` scores pictures as they are. Leave `save` and `realism` out.")
     if result.subject == "tokens":
         _count_tokens(
             result, TokenModels(named), GridOptions(shape, offset, max_pixels, split), limit
@@ -165,7 +165,7 @@ def _count_tokens(
             statistics.add(name, size, grid[None].astype("i8") - options.offset)
     if options.split and not (groups or failed):
         raise UsageError(
-            f"{result.inputs[0]}: has no tokens of the split {options.split}. Correct --split."
+            f"{result.inputs[0]}: has no tokens of the split {options.split}. Correct `split`."
         )
     result.measured = list(groups.values())
     result.failed, result.passed_over = list(failed), dict(passed_over)

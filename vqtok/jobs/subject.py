@@ -66,6 +66,6 @@ def _array_subject(path: str | Path) -> Subject:
     if has_channels(array) or (array.dtype == np.uint8 and len(array.shape) > 1):
         raise UsageError(
             f"{path}: a {array.dtype} array of shape {array.shape} could be images or tokens. "
-            "Say which: --as images or --as tokens."
+            "Say which: `kind='images'` or `kind='tokens'`."
         )
     return "tokens"

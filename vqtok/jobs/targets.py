@@ -38,21 +38,23 @@ def encode_target(
     dry_run: bool = False,
 ) -> EncodeTarget:
     if pack and (bare or format):
-        raise UsageError("--pack has a format of its own. Leave out --bare and --format.")
+        raise UsageError("`pack` has a format of its own. Leave out `bare` and `format`.")
     if not pack and (shard_size is not None or options.views > 1):
-        raise UsageError("--shard-size, --flip and --crops are for packs. Add --pack.")
+        raise UsageError("`shard_size`, `flip` and `crops` are for packs. Add `pack=True`.")
     if shard_size is not None and shard_size < 1:
-        raise UsageError("--shard-size must be at least 1.")
+        raise UsageError("`shard_size` must be at least 1.")
     if pack and output and isinstance(url := settled(output), Url):
         return EncodeTarget(None, url, "", bare, "pack")
     needs_folder = pack or any(map(is_container, paths))
     if output is None and not dry_run and (urls := [p for p in paths if isinstance(p, Url)]):
-        raise UsageError(f"{urls[0]}: its tokens cannot go beside it. Name a place with -o.")
+        raise UsageError(f"{urls[0]}: its tokens cannot go beside it. Name a place with `output`.")
     if output is None and needs_folder and not dry_run:
-        raise UsageError(f"{paths[0]}: its tokens need a folder. Name one, as in -o tokens/.")
+        raise UsageError(
+            f"{paths[0]}: its tokens need a folder. Name one, as in `output='tokens/'`."
+        )
     file, folder = _split_output(output, TOKEN_SUFFIXES, many=needs_folder or len(paths) > 1)
     suffix = _chosen_suffix(file, format, "npy")
-    check_token_suffix(file or Path(f"--format {suffix}"))
+    check_token_suffix(file or Path(f"`format` {suffix}"))
     layout = "pack" if pack else f"bare {suffix[1:]}" if bare else suffix[1:]
     return EncodeTarget(file, folder, suffix, bare, cast(Layout, layout))
 
@@ -76,18 +78,22 @@ def decode_target(
     """`batch` says that an input holds several grids."""
     if sheet:
         if output is None and (len(paths) > 1 or paths[0].is_dir()):
-            raise UsageError(f"{paths[0]}: the sheet needs a name. Give one, as in -o sheet.png.")
+            raise UsageError(
+                f"{paths[0]}: the sheet needs a name. Give one, as in `output='sheet.png'`."
+            )
         picture = on_disk(output or on_disk(paths[0]).with_suffix(f".decoded.{format or 'png'}"))
         check_picture_format(picture)
         return DecodeTarget(picture, None, _chosen_suffix(picture, format, "png"))
     folders = [path for path in paths if path.is_dir()]
     if output is None and folders:
-        raise UsageError(f"{folders[0]}: its pictures need a folder. Name one, as in -o out/.")
+        raise UsageError(
+            f"{folders[0]}: its pictures need a folder. Name one, as in `output='out/'`."
+        )
     many = batch or bool(folders) or len(paths) > 1
     file, folder = _split_output(output, IMAGE_SUFFIXES, many=many)
     suffix = _chosen_suffix(file, format, "png")
     if file is None or suffix:  # a name with no extension may yet turn out to be a batch's folder
-        check_picture_format(file or Path(f"--format {suffix}"))
+        check_picture_format(file or Path(f"`format` {suffix}"))
     return DecodeTarget(file, folder, suffix)
 
 
@@ -105,12 +111,16 @@ def _split_output(
     else:
         is_folder = many
     if is_folder and os.path.isfile(path):
-        raise VqtokError(f"{path}: is a file, but the output needs a folder. Choose another -o.")
+        raise VqtokError(
+            f"{path}: is a file, but the output needs a folder. Choose another `output`."
+        )
     return (None, path) if is_folder else (path, None)
 
 
 def _chosen_suffix(file: Path | None, format: str | None, default: str) -> str:
     suffix = "." + (format or default).lower().lstrip(".")
     if file and format and file.suffix.lower() not in (suffix, ""):
-        raise UsageError(f"{file}: its extension contradicts --format {format}. Drop one of them.")
+        raise UsageError(
+            f"{file}: its extension contradicts `format={format!r}`. Drop one of them."
+        )
     return file.suffix.lower() if file else suffix

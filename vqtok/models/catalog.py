@@ -93,16 +93,16 @@ def model_of(
                 return [path]
             raise VqtokError(
                 f"{place}: was made with {wanted.name}, which has the tokens of {info.name} but "
-                f"its own decoder. Pass -m {wanted.name} (its run folder or file) for that one, "
-                f"or -m {info.name} for the stock one."
+                f"its own decoder. Pass `model={wanted.name!r}` (its run folder or file) for that "
+                f"one, or `model={info.name!r}` for the stock one."
             )
     for path in filter(None, map(public.cached, public.PUBLIC_MODELS)):
         found = name_of(read_model_info(path))
         if (found.fingerprint, found.weights) == (wanted.fingerprint, wanted.weights):
             return [path]
-    advice = "Name its file, run folder or package:factory with -m."
+    advice = "Name its file, run folder or package:factory with `model`."
     if wanted.name in public.PUBLIC_MODELS and not public.cached(wanted.name):
-        advice = f"Pass -m {wanted.name}, which fetches it."
+        advice = f"Pass `model={wanted.name!r}`, which fetches it."
     raise VqtokError(f"{place}: was made with the model {wanted}, which is not bundled. {advice}")
 
 
@@ -145,22 +145,23 @@ class TokenModels:
         if len(self.named) != 1:
             example = info_of(find_model(DEFAULT_MODEL)).name
             raise UsageError(
-                f"{problem} Pass one -m: a full name such as {example}, "
+                f"{problem} Pass one `model`: a full name such as {example}, "
                 "the pack that it was modelled on, or a model file."
             )
         versions = {info_of(p).fingerprint: p for p in _candidates(self.named[0])[::-1]}
         if len(versions) > 1:
             names = [info_of(p).name if p in bundled() else str(p) for p in versions.values()]
+            choices = " or ".join(f"`model={name!r}`" for name in names)
             raise UsageError(
-                f"{problem} {self.named[0]} has several versions, so pass -m "
-                f"{' or -m '.join(names)} (the newest), or the pack that it was modelled on."
+                f"{problem} {self.named[0]} has several versions, so pass {choices} "
+                "(the newest), or the pack that it was modelled on."
             )
         return versions.popitem()[1]
 
 
 def wrong_model(place: object, wanted: ModelName, given: ModelName) -> VqtokError:
     return VqtokError(
-        f"{place}: was made with the model {wanted}, not {given}. Name that one with -m."
+        f"{place}: was made with the model {wanted}, not {given}. Name that one with `model`."
     )
 
 
@@ -208,7 +209,9 @@ def _candidates(spec: ModelSpec) -> list[Model]:
         if path.is_file() and path.suffix.lower() != ".npy":
             return [path]
         if (path / "checkpoint.safetensors").exists():
-            raise VqtokError(f"{spec}: holds no finished model. Finish it with train --resume.")
+            raise VqtokError(
+                f"{spec}: holds no finished model. Finish it by training with `resume=True`."
+            )
         problem = "does not name one model" if path.exists() else "no such model"
     families = ", ".join(dict.fromkeys(p.stem.partition("-")[0] for p in bundled()))
     raise VqtokError(

@@ -154,7 +154,9 @@ def _load(source: str, path: Path) -> Any:
 def _load_safetensors(source: str, path: Path) -> dict[str, Tensor]:
     if kind := kind_of_file(path):
         advice = (
-            "Use it as it is, with -m." if kind == "model" else "Name another program's weights."
+            "Use it as it is, with `model`."
+            if kind == "model"
+            else "Name another program's weights."
         )
         raise VqtokError(f"{source}: is vqtok's own ({kind}). {advice}")
     try:

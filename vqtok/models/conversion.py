@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -105,11 +105,13 @@ def convert(
         k: own[e] for k in state if (e := "model_ema." + k.replace(".", "")) in own
     }
     if weight_set == "ema" and not averaged:
-        raise UsageError(f"{place}: has no EMA weights. Leave --weights out.")
+        raise UsageError(f"{place}: has no EMA weights. Leave `weights` out.")
     taken = (weight_set or family.weights) if averaged else None
     if taken == "ema":
         if missing := state.keys() - averaged.keys():
-            raise VqtokError(f"{place}: its EMA weights lack {min(missing)}. Pass --weights plain.")
+            raise VqtokError(
+                f"{place}: its EMA weights lack {min(missing)}. Pass `weights='plain'`."
+            )
         state = {key: averaged[key] for key in state}
     config, renamed = _network(place, state, family, prefix, side_config)
     weights = _checked(place, family_name, config, renamed, state)
@@ -153,12 +155,10 @@ def _family(place: str, state: State, prefix: str, named: str | None) -> str:
     if named is None and found != ["llamagen", "janus"] and len(found) > 1:
         raise UsageError(
             f"{place}: its keys fit several families, and the wrong one gives wrong tokens. "
-            f"Pass {' or '.join(f'--family {name}' for name in found)}."
+            f"Pass {_choices(found)}."
         )
     if named not in (None, *found):
-        raise UsageError(
-            f"{place}: does not have the keys of {named}. Pass --family {' or '.join(found)}."
-        )
+        raise UsageError(f"{place}: does not have the keys of {named}. Pass {_choices(found)}.")
     return named or found[0]
 
 
@@ -297,3 +297,7 @@ def _misfit(place: str, cause: str) -> VqtokError:
         f"{place}: its weights do not make a whole VQGAN ({cause}). Check the download, or run "
         "its own code through vqtok.wrap."
     )
+
+
+def _choices(families: Iterable[str]) -> str:
+    return " or ".join(f"`family={name!r}`" for name in families)

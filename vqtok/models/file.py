@@ -67,7 +67,7 @@ class ModelInfo(Record):
         check_realism(asked)
         if asked and not self.config.has_dial:
             raise UsageError(
-                f"{self.name}: has no realism dial, so it decodes only at 0. Leave --realism out."
+                f"{self.name}: has no realism dial, so it decodes only at 0. Leave `realism` out."
             )
         return float(asked)
 
@@ -84,12 +84,12 @@ def options_for(
 
 def check_precision(precision: Precision) -> None:
     if precision not in get_args(Precision):
-        raise UsageError(f"--precision {precision}: unknown. Use auto, fp32 or bf16.")
+        raise UsageError(f"`precision={precision!r}`: unknown. Use auto, fp32 or bf16.")
 
 
 def check_realism(realism: float | None) -> None:
     if realism is not None and not 0 <= realism <= 1:
-        raise UsageError(f"--realism {realism}: out of range. Use 0 (faithful) to 1 (sharp).")
+        raise UsageError(f"`realism={realism!r}`: out of range. Use 0 (faithful) to 1 (sharp).")
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def _is_cuda_sound() -> bool:
         cause = cause_of(error)
     logging.getLogger("vqtok").warning(
         "Using the CPU, since the GPU failed (%.200s). Install a torch that suits it, or pass "
-        "--device cuda to use it anyway.",
+        "`device='cuda'` to use it anyway.",
         cause,
     )
     return False

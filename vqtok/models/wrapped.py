@@ -127,7 +127,7 @@ class Wrapped:
         except Exception as error:  # it is anyone's code
             raise VqtokError(
                 f"{self._name}: its {method} failed on shape {tuple(given.shape)} "
-                f"({type(error).__name__}: {cause_of(error)}). Correct it, or pass the --size "
+                f"({type(error).__name__}: {cause_of(error)}). Correct it, or pass the `size` "
                 "that it needs."
             ) from error
         if not isinstance(result, Tensor) or result.shape != shape:

@@ -47,7 +47,7 @@ class Workers:
 
     def __init__(self, count: int | None, preload: str) -> None:
         if count is not None and count < 0:
-            raise UsageError("--workers must be 0 or more.")
+            raise UsageError("`workers` must be 0 or more.")
         if multiprocessing.current_process().daemon:  # as a DataLoader's are; it may start none
             count = 0
         self._count, self._preload = count, preload
@@ -116,7 +116,7 @@ class Workers:
         except BrokenExecutor as error:
             raise VqtokError(
                 f"{place}: a worker process died at or soon after this file, perhaps for lack "
-                "of memory. Run the command again, with fewer --workers."
+                "of memory. Run the command again, with fewer `workers`."
             ) from error
         self._waited += time.monotonic() - began
         return result if task.buffer is None else self._buffers.read_result(task.buffer, result)

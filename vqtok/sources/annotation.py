@@ -69,6 +69,6 @@ def _agreed(sample: Sample, role: str, values: set[Any]) -> Any:
     if len(values := values - {None}) > 1:
         raise VqtokError(
             f"{sample.place}: its rows give it the {role}s {' and '.join(sorted(map(str, values)))}"
-            f". Keep one, or name another column with --{role}-field."
+            f". Keep one, or name another column with `{role}_field`."
         )
     return values.pop() if values else None

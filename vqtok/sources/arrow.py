@@ -84,12 +84,12 @@ class ArrowFile:
                 )
             raise NoPictures(
                 f"{self.place}: has no column of pictures, only {', '.join(kinds)}. Download them "
-                "first, for example with img2dataset, or join it to them with --table."
+                "first, for example with img2dataset, or join it to them with `tables`."
             )
         if named and not column_named(named, found):
             raise UsageError(
                 f"{self.place}: has no image column '{named}', only {', '.join(found)}. "
-                "Correct --image-field."
+                "Correct `image_field`."
             )
         likely = images + [name for name in binary if spelled(name) in _PICTURE_COLUMNS]
         chosen = column_named(named or only_one(self.place, "image", likely or found), found)
@@ -151,7 +151,7 @@ def opened(place: str, file: IO[bytes] | None = None) -> Iterator[ArrowFile]:
     except (ValueError, OverflowError) as error:
         raise VqtokError(
             f"{place}: has a cell that cannot be read ({cause_of(error)}). Leave its column out "
-            "of --fields."
+            "of `fields`."
         ) from error
 
 

@@ -75,7 +75,7 @@ class Columns(NamedTuple):
         if self.caption and (keys := next((list(c) for c in captions if isinstance(c, dict)), [])):
             raise UsageError(
                 f"{place}: its {self.caption.name} holds records with {', '.join(keys)}, and not "
-                f"text. Name one of those, as in --caption-field {self.caption.name}.{keys[0]}."
+                f"text. Name one of those, as in `caption_field='{self.caption.name}.{keys[0]}'`."
             )
         label = None if isinstance(label, list | dict) else label_in(label)
         if self.classes and isinstance(label, int):
@@ -157,7 +157,7 @@ def only_one(place: str, role: str, candidates: Sequence[str]) -> str | None:
     if len(candidates) > 1:
         raise UsageError(
             f"{place}: the {role} could be in {' or '.join(candidates)}. "
-            f"Say which, as in --{role}-field {candidates[0]}."
+            f"Say which, as in `{role}_field={candidates[0]!r}`."
         )
     return candidates[0] if candidates else None
 

@@ -104,11 +104,11 @@ def check_splits(layout: Layout, folder: str, tree: Tree | None = None) -> None:
             is_doubtful = bool(set(splits) - {mentioned}) and is_most
         if is_doubtful:
             start = "/".join([*["*"] * depth, _template(name)])
-            classes = f"--layout '{start}/{{label}}/*' " if len(parts) == depth + 2 else ""
+            classes = [f"{start}/{{label}}/*"] if len(parts) == depth + 2 else []
             raise UsageError(
                 f"{'/'.join(parts[: depth + 1])}: its name suggests a split, but the folders have "
-                f"no plain layout. Say what they mean, as in {classes}--layout '{start}/**', "
-                "or with {label} if it is a class. Pass --layout none if they mean nothing."
+                f"no plain layout. Say what they mean, as in `layout={[*classes, f'{start}/**']}`, "
+                "or with {label} if it is a class. Pass `layout='none'` if they mean nothing."
             )
 
 
@@ -220,7 +220,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     for number, part in enumerate(re.split(r"(\{[^{}]*\}|\*\*/?|\*)", pattern.removeprefix("./"))):
         if number % 2 and part not in _WILDCARDS:
             raise UsageError(
-                f"--layout {pattern}: {part} means nothing. Use {{split}}, {{label}}, "
+                f"`layout={pattern!r}`: {part} means nothing. Use {{split}}, {{label}}, "
                 "{label**}, * and **."
             )
         name = part.strip("{*}/") if number % 2 else ""

@@ -220,7 +220,7 @@ class Reader:
             yield from _problems_of(listing)
         if not (entries or listing.contents.refused or listing.is_cut):
             kinds = ", ".join(+account.passed_over)
-            advice = "Correct --image-field" if self.selection.image_field else "Leave it out"
+            advice = "Correct `image_field`" if self.selection.image_field else "Leave it out"
             raise VqtokError(
                 f"{place}: gave no picture; it holds {f'only {kinds}' if kinds else 'nothing'}. "
                 f"{advice}, or give its pictures an extension such as .jpg."

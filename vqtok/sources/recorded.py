@@ -32,7 +32,7 @@ def with_recorded(given: Selection, record: dict[str, Any], folder: Location) ->
         if missing := [table for table in tables if not at(table).exists()]:
             raise VqtokError(
                 f"{folder}: was made with the table {missing[0]}, which is no longer there. "
-                "Name it with --table, or pass --table none."
+                "Name it with `tables`, or pass `tables='none'`."
             )
         recorded = replace(recorded, tables=tables)
     return given.over(recorded)

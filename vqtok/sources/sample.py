@@ -18,7 +18,7 @@ from vqtok.storage.npy import ArrayPlace
 from vqtok.storage.remote import Url
 
 OUR_PICTURES = "picture made by vqtok"
-SMALL_PICTURES = "picture under --min-size"
+SMALL_PICTURES = "picture under the minimum size"
 _MOST_MENTIONED = 100
 
 

@@ -113,8 +113,8 @@ class Scan:
         return (rules, prefix, self.layout.under(prefix)), tables
 
     def nothing_found(self, passed_over: Iterable[str]) -> VqtokError:
-        filters = {"--split": self._split, "--min-size": self.selection.min_size}
-        filters |= {"--image-field": self.selection.image_field}
+        filters = {"`split`": self._split, "`min_size`": self.selection.min_size}
+        filters |= {"`image_field`": self.selection.image_field}
         given = " and ".join(option for option, value in filters.items() if value)
         kinds = ", ".join(list(passed_over)[:6])
         return VqtokError(
@@ -128,8 +128,8 @@ class Scan:
                 if annotate(self._with_meaning(found, visit.account), self.selection).split:
                     return
         raise UsageError(
-            f"{self.origin}: has no splits. Say where they are with --layout or --table, or "
-            "leave --split out."
+            f"{self.origin}: has no splits. Say where they are with `layout` or `tables`, or "
+            "leave `split` out."
         )
 
     def _with_meaning(self, found: Found, account: Account) -> Sample:

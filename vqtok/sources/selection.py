@@ -36,7 +36,7 @@ class Selection:
 
     def __post_init__(self) -> None:
         if (self.min_size or 0) < 0:
-            raise UsageError("--min-size must be 0 or more.")
+            raise UsageError("`min_size` must be 0 or more.")
 
     def over(self, recorded: "Selection") -> "Selection":
         """These options, and an output's for those that were not given."""
@@ -55,10 +55,10 @@ class Selection:
 
     def named_fields(self) -> dict[str, str]:
         """Each field that was asked for, with the option that names it."""
-        named = {field: "--fields" for field in self.fields or () if field != "all"}
+        named = {field: "`fields`" for field in self.fields or () if field != "all"}
         roles = {"caption": self.caption_field, "label": self.label_field}
         roles |= {"split": self.split_field}
-        return named | {field: f"--{role}-field" for role, field in roles.items() if field}
+        return named | {field: f"`{role}_field`" for role, field in roles.items() if field}
 
 
 def table_places(tables: Inputs | None) -> tuple[str, ...] | None:

@@ -86,12 +86,12 @@ def check_options(
         return  # the job says that there are no images
     if patterns:
         raise UsageError(
-            f"--layout {min(patterns)}: matches no name, such as {example}. Correct it."
+            f"`layout={min(patterns)!r}`: matches no name, such as {example}. Correct it."
         )
     account = visit.account
     field, option = fields.popitem()
     others = f" Its fields are {', '.join(account.left_out):.200}." if account.left_out else ""
-    table_hint = f", or join {next(iter(account.unread))} with --table" if account.unread else ""
+    table_hint = f", or join {next(iter(account.unread))} with `tables`" if account.unread else ""
     raise UsageError(f"{origin}: has no field '{field}'.{others} Correct {option}{table_hint}.")
 
 
@@ -107,8 +107,8 @@ def _lacking(fields: dict[str, str], sample: Sample, reader: Reader) -> dict[str
     except VqtokError:
         return fields  # it is named when it is read
     stored = {spelled(name) for key in texts for name in (key, stem_of(key))}
-    roles = {"--caption-field": texts.get("txt"), "--label-field": label is not None}
-    roles |= {"--split-field": split}
+    roles = {"`caption_field`": texts.get("txt"), "`label_field`": label is not None}
+    roles |= {"`split_field`": split}
     return {
         f: option for f, option in fields.items() if not roles.get(option, spelled(f) in stored)
     }

@@ -288,8 +288,10 @@ def _stem(path: str) -> str:
 
 
 def _ways_out(table: Table) -> str:
-    ignore = "pass --table none" if table.origin == "found" else "give --table without it, or none"
-    return f"or name the column of pictures with --image-field. To leave it unread, {ignore}."
+    ignore = (
+        "pass `tables='none'`" if table.origin == "found" else "give `tables` without it, or none"
+    )
+    return f"or name the column of pictures with `image_field`. To leave it unread, {ignore}."
 
 
 def _blob(text: str) -> bytes:

@@ -23,7 +23,7 @@ def flat_name(sample: Sample) -> str:
 class Counterparts:
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         if not folder.is_dir():
-            raise VqtokError(f"{folder}: is not a folder. Give --against one of reconstructions.")
+            raise VqtokError(f"{folder}: is not a folder. Give `against` one of reconstructions.")
         self.folder = folder
         self._options = ReadOptions(background=options.background, max_pixels=options.max_pixels)
         self._by_stem: defaultdict[str, list[Sample]] = defaultdict(list)
@@ -49,7 +49,7 @@ class Counterparts:
         if (height, width) != shape[:2]:
             raise VqtokError(
                 f"{sample.place}: is {width}x{height}, but its original {original.place} is "
-                f"{shape[1]}x{shape[0]}. Reconstruct what --save wrote, or pass the same --size."
+                f"{shape[1]}x{shape[0]}. Reconstruct what `save` wrote, or pass the same `size`."
             )
         return read.picture.pixels
 

@@ -79,7 +79,7 @@ def write_csv(
 ) -> None:
     """One row for each image and model."""
     if not measurement.measured:
-        raise UsageError("--csv lists images or token files. Give stats some.")
+        raise UsageError("The CSV file lists images or token files. Give stats some.")
     check_stats_output(Path(path), measurement.inputs, force=force)
     text = io.StringIO()
     writer = csv.writer(text)

@@ -105,7 +105,7 @@ def check_output(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> boo
         if not path.exists():
             return False
     if any(source.exists() and path.samefile(source) for source in inputs):
-        raise VqtokError(f"{path}: is also an input, which is never overwritten. Change -o.")
+        raise VqtokError(f"{path}: is also an input, which is never overwritten. Change `output`.")
     if not force:
         raise already_exists(path)
     return True
@@ -133,12 +133,14 @@ def _claim(partial: Path, path: Path) -> None:
 def not_local(url: object) -> VqtokError:
     return UsageError(
         f"{without_secrets(str(url))}: only a pack or an export can be written to a URL. Name a "
-        "place on a disk, or make a pack with --pack."
+        "place on a disk, or make a pack with `pack=True`."
     )
 
 
 def already_exists(path: object) -> VqtokError:
-    return AlreadyExists(f"{path}: already exists. Pass --force to replace it, or change the name.")
+    return AlreadyExists(
+        f"{path}: already exists. Pass `force=True` to replace it, or change the name."
+    )
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -43,7 +43,8 @@ def _locked(folder: Path) -> Iterator[None]:
                 lock.acquire()
             except filelock.Timeout:
                 raise VqtokError(
-                    f"{folder}: is in use by another vqtok job. Wait for it, or choose another -o."
+                    f"{folder}: is in use by another vqtok job. Wait for it, or choose another "
+                    "`output`."
                 ) from None
             except OSError as error:
                 if error.errno not in _NO_LOCKS:

@@ -25,8 +25,8 @@ _MOST_HEADER_BYTES = 100_000_000  # as in the library
 INTEGER_DTYPES = {f"{k.upper()}{8 * size}": f"<{k}{size}" for k in "iu" for size in (1, 2, 4, 8)}
 _KINDS = {
     "tokens": ("a token file", "Give it to decode or stats as an input."),
-    "model": ("a model", "Name it with -m."),
-    "checkpoint": ("a training checkpoint", "Continue it with train --resume."),
+    "model": ("a model", "Name it with `model`."),
+    "checkpoint": ("a training checkpoint", "Continue it by training with `resume=True`."),
     "shard": ("one shard of a pack", "Give the pack's folder."),
     "unit": ("the manifest of a part of a pack", "Give the pack's folder."),
     "collection": ("the index of a token folder or pack", "Give the folder."),

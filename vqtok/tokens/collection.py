@@ -16,7 +16,7 @@ from vqtok.tokens.splits import SPLITS
 PACK_INDEX = "vqtok-pack.json"
 FOLDER_RECORD = ".vqtok.json"
 MODEL_FILE = "model.safetensors"
-_FLAGS = {"resize": "size"} | {
+_OPTIONS = {"resize": "size"} | {
     key: key for key in ("filter", "buckets", "crops", "flip", "background", "frame", "precision")
 }
 
@@ -92,9 +92,9 @@ class Collection(Record):
         if isinstance(found, Collection):
             pairs.append(("format", found.layout, self.layout))
         if found.preprocessing != self.preprocessing:
-            for key, flag in _FLAGS.items():
+            for key, option in _OPTIONS.items():
                 old, new = (_as_typed(getattr(x.preprocessing, key)) for x in (found, self))
-                pairs.append((f"--{flag}", old, new))
+                pairs.append((f"`{option}`", old, new))
         return [f"{name} {old}, not {new}" for name, old, new in pairs if old != new]
 
     def check_same(self, found: "Collection | TokenInfo", where: object) -> None:
@@ -102,7 +102,7 @@ class Collection(Record):
         if differences := self.differences(found):
             raise VqtokError(
                 f"{where}: was made with {'; '.join(differences)}. "
-                "Use the same settings, or another -o."
+                "Use the same settings, or another `output`."
             )
 
 

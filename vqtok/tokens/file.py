@@ -78,7 +78,7 @@ def check_grid(
     if grid.shape != info.grid_shape:
         raise VqtokError(
             f"{name}: the metadata describes a grid of shape {info.grid_shape}, but it "
-            f"has {grid.shape}. Encode it again, or decode the bare grid with -m."
+            f"has {grid.shape}. Encode it again, or decode the bare grid with `model`."
         )
     if max_pixels:
         check_pixels(name, info.width, info.height, max_pixels)
@@ -120,7 +120,7 @@ def check_values(name: object, grids: np.ndarray, codebook_size: int, offset: in
     where = np.unravel_index(((batch < offset) | (batch >= end)).argmax(), batch.shape)
     raise VqtokError(
         f"{name}: sample {where[0]}, row {where[1]}, column {where[2]} holds {batch[where]}, "
-        f"outside {offset}..{end - 1}. Remove special tokens, or check --offset and the model."
+        f"outside {offset}..{end - 1}. Remove special tokens, or check `offset` and the model."
     )
 
 
@@ -155,7 +155,7 @@ def as_grids(
         if length != math.prod(shape):
             raise VqtokError(
                 f"{name}: shape {array.shape} does not fold into {shape[0]}x{shape[1]} grids of "
-                f"{math.prod(shape):,} tokens. Correct --shape, or remove start and end tokens."
+                f"{math.prod(shape):,} tokens. Correct `shape`, or remove start and end tokens."
             )
         array = array.reshape(*array.shape[:-1], *shape)
     elif is_surely_pictures(array) and not shape:
@@ -164,13 +164,15 @@ def as_grids(
             "if these are tokens, save them as int64."
         )
     elif array.ndim < 2:
-        raise VqtokError(f"{name}: shape {array.shape} is a flat sequence. Pass --shape HxW.")
+        raise VqtokError(
+            f"{name}: shape {array.shape} is a flat sequence. Give the rows and columns as `shape`."
+        )
     _check_size(name, array, max_pixels)
     side = math.isqrt(length)
     if not shape and length >= _SHORTEST_SEQUENCE and side**2 == length:
         raise UsageError(
-            f"{name}: each row of shape {array.shape} could be a whole picture. Pass --shape "
-            f"{side}x{side} if it is, or --shape {array.shape[-2]}x{length} for wide grids."
+            f"{name}: each row of shape {array.shape} could be a whole picture. Pass "
+            f"`shape={side, side}` if it is, or `shape={array.shape[-2], length}` for wide grids."
         )
     return array if array.ndim == 2 else array.reshape(-1, *array.shape[-2:])
 

@@ -134,16 +134,18 @@ class TokenFolder:
         with suppress(VqtokError):
             is_input = self._suffix == ".npy" and is_meant_as_pictures(locate_array(path))
         if is_input:
-            raise UnusableName(f"{path}: is also an input, which is never overwritten. Change -o.")
+            raise UnusableName(
+                f"{path}: is also an input, which is never overwritten. Change `output`."
+            )
         if hash(file.casefold()) in self._written:
             raise UnusableName(
                 f"{place}: its name differs from another's only in case, which {self.folder} "
-                "ignores. Rename it, or use --pack."
+                "ignores. Rename it, or use `pack=True`."
             )
         if not self._force:
             raise UnusableName(
                 f"{path}: already exists, and is not from {place}. "
-                "Pass --force to replace it, or choose another -o."
+                "Pass `force=True` to replace it, or choose another `output`."
             )
 
     def _write(self, path: Path, encoded: Encoded, *, exists: bool, is_changed: bool) -> None:

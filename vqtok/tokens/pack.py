@@ -30,12 +30,12 @@ class Pack:
         index = Collection.read(folder)
         if index is None or index.layout != "pack":
             raise VqtokError(
-                f"{folder}: not a pack (it has no {PACK_INDEX}). Make one with encode --pack."
+                f"{folder}: not a pack (it has no {PACK_INDEX}). Make one by encoding with "
+                "`pack=True`."
             )
         if not index.finished:
             raise VqtokError(
-                f"{folder}: the pack is unfinished. Run the same encode --pack command again, "
-                "without --part."
+                f"{folder}: the pack is unfinished. Run the same encode job again, without `part`."
             )
         self.folder, self.index, self._in_order = folder, index, in_order
         self.split = split and split_named(split)
@@ -149,7 +149,7 @@ class Packs:
         if label >= len(pack.index.classes):
             raise VqtokError(
                 f"{pack.folder}: has labels without names, which cannot be matched with another "
-                "pack's classes. Use the packs apart, or name the classes with --table."
+                "pack's classes. Use the packs apart, or name the classes with `tables`."
             )
         return self._numbers[pack.index.classes[label]]
 

@@ -145,6 +145,6 @@ def _pack_tokens(
 
 def _refuse_options(place: object, shape: tuple[int, ...], options: GridOptions) -> None:
     if options.shape and options.shape != shape:
-        raise VqtokError(f"{place}: records its own shape, {shape}. Leave --shape out.")
+        raise VqtokError(f"{place}: records its own shape, {shape}. Leave `shape` out.")
     if options.offset:
-        raise VqtokError(f"{place}: was written by vqtok, with no offset. Leave --offset out.")
+        raise VqtokError(f"{place}: was written by vqtok, with no offset. Leave `offset` out.")

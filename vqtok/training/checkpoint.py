@@ -41,7 +41,9 @@ class CheckpointInfo(Record):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         if os.path.isfile(path):
-            raise VqtokError(f"{path}: is a file, but a run needs a folder. Choose another -o.")
+            raise VqtokError(
+                f"{path}: is a file, but a run needs a folder. Choose another `output`."
+            )
         self.path = path
         self.model = path / MODEL_FILE
         self.checkpoint = path / "checkpoint.safetensors"
@@ -53,8 +55,9 @@ class RunFolder:
             with writing(path):
                 if path.exists():
                     raise VqtokError(
-                        f"{path}: already exists. Pass --resume to continue that run, --force to "
-                        "start over (a finished model is kept), or choose another -o."
+                        f"{path}: already exists. Pass `resume=True` to continue that run, "
+                        "`force=True` to start over (a finished model is kept), or choose another "
+                        "`output`."
                     )
 
     def check_replaceable(self) -> None:
@@ -63,7 +66,9 @@ class RunFolder:
             raise VqtokError(f"{self.path}: is a pack. Give the run a folder of its own.")
         for path in (self.samples, self.log):
             if path.exists() and not (self.checkpoint.exists() or self.model.exists()):
-                raise VqtokError(f"{path}: is not from a vqtok run. Move it, or choose another -o.")
+                raise VqtokError(
+                    f"{path}: is not from a vqtok run. Move it, or choose another `output`."
+                )
 
     def save_checkpoint(self, info: CheckpointInfo, state: dict[str, np.ndarray]) -> None:
         info = info.model_copy(update={"state_sha256": _checksum(state)})
@@ -72,7 +77,7 @@ class RunFolder:
     def read_checkpoint(self) -> tuple[CheckpointInfo, dict[str, np.ndarray]]:
         if not self.checkpoint.exists():
             raise VqtokError(
-                f"{self.path}: has no checkpoint to resume. Check -o, or leave --resume out."
+                f"{self.path}: has no checkpoint to resume. Check `output`, or leave `resume` out."
             )
         with open_safetensors(self.checkpoint) as (file, metadata):
             info = CheckpointInfo.from_json(metadata or "", self.checkpoint)

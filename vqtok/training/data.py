@@ -59,8 +59,8 @@ class TrainingData:
         samples = inventory.samples
         if inventory.validation and not samples:
             raise VqtokError(
-                f"{inventory.scan.origin}: has no training split. Give one, or pass --layout none "
-                "to train on every picture."
+                f"{inventory.scan.origin}: has no training split. Give one, or pass "
+                "`layout='none'` to train on every picture."
             )
         wanted = min(recipe.validation_images, max(1, len(samples) // 10))
         wanted = recipe.validation_images if inventory.validation else wanted

@@ -59,10 +59,12 @@ def filled(values: Settings, given: Collection[str], base: ModelConfig | None) -
     """`given` are the keys that the user chose, and `base` is the model being fine-tuned."""
     if base:
         _check_shape_continues(values, base)
-        _refuse(values, ["start"], "when --from supplies the codebook")
+        _refuse(values, ["start"], "when `start_from` supplies the codebook")
         values = base.model_dump(exclude_none=True, exclude=_DIAL_KEYS) | values
     elif values["decoder_only"]:
-        raise UsageError("--decoder-only needs a trained encoder. Add --from MODEL.")
+        raise UsageError(
+            "`decoder_only` needs a trained encoder. Name its model with `start_from`."
+        )
     _fill_shape(values)
     _fill_objective(values, given, base)
     _fill_quantizer(values, fine_tuning=base is not None)
@@ -73,7 +75,7 @@ def filled(values: Settings, given: Collection[str], base: ModelConfig | None) -
     if values.get("crop_size", 0) % values["stride"]:
         raise UsageError(f"crop_size must be a multiple of the stride, {values['stride']}.")
     if values["filter"] != "lanczos" and "size" not in values:
-        raise UsageError("--filter needs a size. Add --size 256.")
+        raise UsageError("`filter` needs a size. Add `size=256`.")
     return values
 
 
@@ -105,14 +107,14 @@ def _fill_objective(values: Settings, given: Collection[str], base: ModelConfig 
     is_realism = values["objective"] == "realism"
     has_dial = is_realism or bool(base and base.has_dial)
     if values.setdefault("has_dial", has_dial) != has_dial:
-        raise UsageError("has_dial follows from the objective and --from. Leave it out.")
+        raise UsageError("has_dial follows from the objective and `start_from`. Leave it out.")
     # In a short run, shared weights learn no difference between the dial's ends from a gradient
     # as noisy as LPIPS's. So a frozen encoder's first dial gets weights of its own.
     is_new = is_realism and base is not None and not base.has_dial
     has_twin = values["decoder_only"] if is_new else bool(base and base.has_twin)
     if values.setdefault("has_twin", has_twin) != has_twin and not is_new:
         raise UsageError(
-            "has_twin is a choice only when a --from model gets its dial. Leave it out."
+            "has_twin is a choice only when a `start_from` model gets its dial. Leave it out."
         )
     if is_realism:
         defaults: Settings = _REALISM_ONLY | _REALISM_DEFAULTS | {"sharp_share": 0.7}
@@ -142,7 +144,7 @@ def _fill_quantizer(values: Settings, *, fine_tuning: bool) -> None:
         values.update(own | values)
         return
     if values["decoder_only"]:
-        _refuse(values, _VQ_KEYS, "with --decoder-only, which freezes the quantizer")
+        _refuse(values, _VQ_KEYS, "with `decoder_only=True`, which freezes the quantizer")
         return
     if values.setdefault("update", "ema") == "ema":
         _refuse(values, ["beta"], "with EMA updates, which replace the codebook loss")
@@ -165,7 +167,7 @@ def _check_shape_continues(values: Settings, base: ModelConfig) -> None:
         deepens = key == "decoder_blocks" and all(map(operator.ge, new, old))
         if new != old and not deepens:
             raise UsageError(
-                f"{key} = {new} differs from the --from model's {old}. Leave it out: "
+                f"{key} = {new} differs from the `start_from` model's {old}. Leave it out: "
                 "fine-tuning keeps the model's shape, and can only add decoder_blocks."
             )
 

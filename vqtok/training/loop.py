@@ -93,7 +93,7 @@ def train(
             recipe = resumed_recipe(recipe, saved, run)
         else:
             base = None if start_from is None else load(start_from, target)
-            network = base.native_network("train --from") if base else None
+            network = base.native_network("fine-tuning with `start_from`") if base else None
             if base and base.info.config.has_dial and recipe.realism is None:
                 recipe = recipe.override(realism=base.realism)
             recipe = recipe.resolved(network.config if network else None)
@@ -196,12 +196,12 @@ def _run_steps(
                 if stopping and progress < 1:
                     raise VqtokError(
                         f"{run.path}: stopped at step {step:,}, with a checkpoint saved. "
-                        "Add --resume to the same command to go on."
+                        "Add `resume=True` to the same command to go on."
                     )
     except NonFiniteStep:
         raise VqtokError(
             f"{run.path}: the loss is not finite at step {step:,}. The checkpoint of step "
-            f"{saved.step:,} is kept. Go on with --resume and a lower --learning-rate."
+            f"{saved.step:,} is kept. Go on with `resume=True` and a lower `learning_rate`."
         ) from None
     return saved
 

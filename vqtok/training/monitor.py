@@ -52,15 +52,15 @@ class Monitor:
     def _cause(self, entry: Entry) -> str:
         recipe = self.recipe
         if recipe.levels:
-            return "its channels are saturated or unused. Lower --learning-rate"
+            return "its channels are saturated or unused. Lower `learning_rate`"
         if recipe.quantizer == "simvq":
-            return "the codes' one matrix cannot follow the encoder. Try --quantizer vq"
+            return "the codes' one matrix cannot follow the encoder. Try `quantizer='vq'`"
         if recipe.start == "uniform" and not recipe.revival:
             return (
                 "a uniform start puts codes far from the latents "
                 f"(‖q‖/‖z‖ is {entry['norm_ratio']:.2g}), and unused codes never move. "
-                "Try --start kmeans --revival"
+                "Try `start='kmeans'` and `revival=True`"
             )
         if not recipe.revival:
-            return "the encoder drifted away from codes that nothing revives. Try --revival"
+            return "the encoder drifted away from codes that nothing revives. Try `revival=True`"
         return "the learning rate is too high, or the images have little variety"

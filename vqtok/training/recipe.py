@@ -116,7 +116,7 @@ class Recipe(BaseModel):
                 f'{path}: not valid TOML ({cause_of(error)}). Write lines like update = "ema".'
             ) from None
         if not settings:
-            raise UsageError(f"{path}: holds no settings. Write some, or leave --config out.")
+            raise UsageError(f"{path}: holds no settings. Write some, or train without a recipe.")
         return cls.of(settings, path)
 
     def given(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def inventory_for(
         inventory.close()
     raise VqtokError(
         f"{run.path}: was started on other images. Give the same inputs to resume, or "
-        "fine-tune its model on these with --from."
+        "fine-tune its model on these with `start_from`."
     )
 
 
@@ -102,5 +102,5 @@ def check_base(start_from: ModelSpec | None, saved: CheckpointInfo, run: RunFold
             )
         except VqtokError:
             raise UsageError(
-                f"{run.path}: was not started from {start_from}. Leave --from out."
+                f"{run.path}: was not started from {start_from}. Leave `start_from` out."
             ) from None

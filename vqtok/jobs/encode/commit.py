@@ -42,7 +42,7 @@ def commit(plan: Plan, writer: PackWriter, tally: Tally) -> Committed:
     if stored.lost and not plan.request.drops and _samples(manifests) < _samples(pack.committed):
         raise VqtokError(
             f"{pack.path}: has damaged shards, and the inputs cannot make all their samples "
-            "again. Restore those, or pass --prune to go on without them."
+            "again. Restore those, or pass `prune=True` to go on without them."
         )
     if not _samples(manifests):
         return Committed([])  # every image failed, which is no reason to empty the pack

@@ -122,7 +122,7 @@ def write_beside(
     if given != Selection(image_field=given.image_field, min_size=given.min_size):
         raise UsageError(
             "Captions, labels and fields are stored only in a folder or a pack. Name one, as in "
-            "-o tokens/, or leave those options out."
+            "`output='tokens/'`, or leave those options out."
         )
     scan = Scan(paths, replace(given, reads="pictures"))
     model = ChosenModel(settings, None, None)

@@ -87,10 +87,10 @@ def encode_files(
     )
     if (part and not pack) or ((append or prune) and not target.folder):
         raise UsageError(
-            "--part is for packs, and --append and --prune for packs and token folders."
+            "`part` is for packs, and `append` and `prune` for packs and token folders."
         )
     if limit and distributed:
-        raise UsageError("--limit is for a trial in one process. Leave it out under torchrun.")
+        raise UsageError("`limit` is for a trial in one process. Leave it out under torchrun.")
     settings = Settings(
         paths,
         model,

@@ -79,7 +79,7 @@ class ChosenModel:
         if not is_same:
             raise VqtokError(
                 f"{pack}: has another decoder than {self.info.name}'s, for the same tokens. "
-                "Leave -m out to keep it, or pass --force to replace it."
+                "Leave `model` out to keep it, or pass `force=True` to replace it."
             )
 
 

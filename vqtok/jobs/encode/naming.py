@@ -123,7 +123,7 @@ def scan_inputs(
             if one.selection is not None and own_options.stated != selection.stated:
                 raise UsageError(
                     f"{scan.origin}: holds inputs that {stored.folder} has stored with different "
-                    "options, such as --table. Name each of those inputs, or give the options "
+                    "options, such as `tables`. Name each of those inputs, or give the options "
                     "for all."
                 )
             records[key] = one.model_copy(update={"selection": options})

@@ -169,11 +169,13 @@ class Plan:
         return self.request.append or any(tally.failed.values())
 
     def refuse_to_lose(self, rows: np.ndarray) -> NoReturn:
-        way_out = "--prune to drop them" if self.sources.is_known else "--force to replace them"
+        way_out = (
+            "`prune=True` to drop them" if self.sources.is_known else "`force=True` to replace them"
+        )
         raise VqtokError(
             f"{self.pack.path}: would lose samples that the inputs no longer have "
-            f"({self.stored.read(rows[0]).encoded.name}, {len(rows):,} in all). Pass --append to "
-            f"keep them or {way_out}, or choose another -o."
+            f"({self.stored.read(rows[0]).encoded.name}, {len(rows):,} in all). Pass "
+            f"`append=True` to keep them or {way_out}, or choose another `output`."
         )
 
     def _is_done(self, manifest: Manifest, listed_in: str) -> bool:

@@ -151,7 +151,7 @@ def _sample_to_store(
     if old and not (is_same or plan.request.force or plan.sources.is_own(sample)):
         raise VqtokError(
             f"{plan.pack.path}: was made from other inputs, and holds another picture under the "
-            f"name of {sample.place}. Pass --force to replace it, or choose another -o."
+            f"name of {sample.place}. Pass `force=True` to replace it, or choose another `output`."
         )
     copy = old if is_same else plan.stored.with_digest(read.digest)
     tokens = made or (copy and copy.encoded)

@@ -26,11 +26,11 @@ class Request:
     def __post_init__(self) -> None:
         if self.part and not 0 <= self.part[0] < self.part[1]:
             raise UsageError(
-                f"--part {self.part[0]}/{self.part[1]}: no such part. They count from 0, so the "
-                "last of 8 is 7/8."
+                f"`part={self.part}`: no such part. They count from 0, so the last of 8 is "
+                "`part=(7, 8)`."
             )
         if self.limit is not None and (self.limit < 1 or self.part or self.prune):
-            raise UsageError("--limit must be at least 1, and cannot go with --part or --prune.")
+            raise UsageError("`limit` must be at least 1, and cannot go with `part` or `prune`.")
 
     @property
     def drops(self) -> bool:
