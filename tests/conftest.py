@@ -293,5 +293,5 @@ def pack(tiny):
 
 @pytest.fixture
 def small_backbone(monkeypatch):
-    for user in ("vqtok.jobs.scoring", "vqtok.training.loop"):
+    for user in ("vqtok.jobs.scoring", "vqtok.training.job"):
         monkeypatch.setattr(f"{user}.load_lpips", small_lpips)

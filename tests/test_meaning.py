@@ -19,7 +19,7 @@ from conftest import (
 )
 
 import vqtok
-from vqtok.sources.total import Estimate
+from vqtok.runtime.progress import Estimate
 
 ABBREVIATIONS = {"": None, "tr": "train", "va": "validation", "te": "test"}
 

@@ -36,11 +36,14 @@ def test_lpips_reaches_the_json_the_table_and_the_page(cli, photos, small_backbo
     assert "lpips" in Path("r.csv").read_text() and "Spread of LPIPS" in Path("r.html").read_text()
 
 
-def test_offline_lpips_is_one_line(photos, monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+@pytest.mark.parametrize(
+    ("cache", "cause"), [("empty", "the network"), ("p/a.png/hub", "(Not a directory). Set HF_HUB")]
+)
+def test_lpips_without_its_backbone_names_the_cause(photos, monkeypatch, tmp_path, cache, cause):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / cache))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     done = subprocess.run(command("stats", "p", "--lpips"), capture_output=True, text=True)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "553 MB" in done.stderr
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and cause in done.stderr
 
 
 def test_saved_pictures_are_the_measured_ones_and_score_the_same_again(cli, photos, f8):
@@ -79,6 +82,21 @@ def test_against_pairs_by_name_and_refuses_what_does_not_pair(cli, photos):
     assert "is 32x32" in cli.refuses(*line)
     Path("theirs/a.jpg").unlink()
     assert "p/a.jpg: has no reconstruction" in cli.refuses(*line)
+
+
+def test_repeated_realisms_and_reconstructions_stand_side_by_side(cli, photos):
+    models = ("-m", "f8-v2", "-m", "f8-v1", "--realism", 0, "--realism", 1)
+    together = cli.json("stats", "p", *models, "--save", "out")["models"]
+    names = ["f8-v2 at realism 0", "f8-v2 at realism 1", "f8-v1"]
+    assert [one["model"] for one in together] == names
+    for one in together[:2]:
+        assert one["psnr"] == cli.json("stats", "p", "--realism", one["realism"])["psnr"]
+    for realism, folder in enumerate(("a", "b")):
+        shutil.copytree(f"out/f8-v2_at_realism_{realism}", f"{folder}/out")
+    line = ("stats", "p", "--against", "a/out", "--against", "b/out", "--report", "r.html")
+    scores = {one["model"]: one["psnr"] for one in cli.json(*line)["models"]}
+    assert scores == pytest.approx({"a/out": together[0]["psnr"], "b/out": together[1]["psnr"]})
+    assert "--size: takes one" in cli.refuses("stats", "p", "--size", 8, "--size", 9, status=2)
 
 
 def test_runs_are_drawn_together(cli, crops, tiny_run):

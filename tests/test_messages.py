@@ -25,7 +25,7 @@ def test_the_library_names_no_flag_and_each_of_its_keywords_has_one():
     other_commands = {"--dereference", "-o imported.safetensors"}
     assert set(re.findall(r"(?<![\w-])(?:--[a-z][\w-]+|-[mo]\b(?: \S+)?)", text)) == other_commands
     keywords = set(re.findall(r"`(\w+)[`=]", text))
-    assert {name for name in keywords if "`" in with_flags(f"`{name}`")} <= {"rank", "estimator"}
+    assert {name for name in keywords if "`" in with_flags(f"`{name}`")} == {"rank"}
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_ranks_that_see_different_files_lose_and_double_nothing():
     write_files("d", numbered(30))
     Path("job.py").write_text("""
 import os, shutil, vqtok
-from vqtok.sources import inputs
+from vqtok.storage import inputs
 if os.environ["RANK"] == "1":
     real = inputs._list
     inputs._list = lambda *call: (f := real(*call))._replace(files=f.files[:3] + f.files[9:])

@@ -41,8 +41,8 @@ REALISM = {"objective": "realism", "crop_size": 32, "batch_size": 3, "warmup_ste
 COMMAND = f"""
 import sys
 sys.path.insert(0, {str(ROOT / "tests")!r})
-import conftest, vqtok.cli, vqtok.training.loop
-vqtok.training.loop.load_lpips = conftest.small_lpips
+import conftest, vqtok.cli, vqtok.training.job
+vqtok.training.job.load_lpips = conftest.small_lpips
 vqtok.cli.main()
 """
 

@@ -243,3 +243,34 @@ main()
     model = read_model(Path(result["model"]))
     assert np.array_equal(model.weights["quantizer.codebook"], second["network.quantizer.codebook"])
     assert vqtok.load("run").encode(photo()).grid.shape == (12, 16)
+
+
+def test_validation_during_a_run_is_logged_and_drawn_and_changes_no_weight(cli, crops):
+    recipe = write_tiny_recipe("r.toml", steps=110, average=0.9)
+    often = cli.json("train", crops, "--config", recipe, "--validate-every", 40)
+    never = cli.json("train", crops, "--config", recipe, "--validate-every", 999, "-o", "other")
+    assert often["fingerprint"] == never["fingerprint"]
+    log = read_log(Path("run/metrics.jsonl"))
+    curve = {entry["step"]: entry["validation_psnr"] for entry in log if "validation_psnr" in entry}
+    assert list(curve) == [50, 100, 110] and curve[50] < curve[110]
+    assert curve[110] == pytest.approx(often["validation"]["psnr"])
+    assert "Held-out PSNR" in cli.ok("stats", "run", "--report", "r.html")
+    assert 'alt="Held-out PSNR (dB)"' in Path("r.html").read_text()
+
+
+def test_one_command_starts_a_run_and_survives_a_requeue_with_its_tensorboard(cli, crops):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    recipe = write_tiny_recipe("r.toml", steps=160)
+    line = ("train", crops, "--config", recipe, "--resume", "--log", "tensorboard")
+    assert "no checkpoint, so a run starts" in interrupt(signal.SIGTERM, *line)[1]
+    assert 0 < checkpoint_step("run") < 160
+    finished = cli.json(*line)
+    assert cli.json(*line) == finished and finished["steps"] == 160
+    log, events = read_log(Path("run/metrics.jsonl")), EventAccumulator("run/tensorboard").Reload()
+    for tag, key in (("train/loss", "loss"), ("validation/psnr", "validation_psnr")):
+        expected = {entry["step"]: entry[key] for entry in log if key in entry}
+        assert {e.step: e.value for e in events.Scalars(tag)} == pytest.approx(expected)
+        assert len(expected) >= 7
+    Path("run/checkpoint.safetensors").unlink()
+    assert "Pass --force to start over" in cli.refuses(*line)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vqtok.tokens.dataset import TokenDataset as TokenDataset
     from vqtok.tokens.file import Tokens as Tokens
     from vqtok.tokens.file import load_tokens as load_tokens
-    from vqtok.training.loop import train as train
+    from vqtok.training.job import train as train
     from vqtok.training.recipe import Recipe as Recipe
 
 __version__ = "0.3.0"
@@ -49,7 +49,7 @@ _MODULES = {
     "load_tokens": "tokens.file",
     "measure": "jobs.stats",
     "read_image": "images.read",
-    "train": "training.loop",
+    "train": "training.job",
     "wrap": "tokenizer",
     "write_csv": "stats.table",
     "write_report": "stats.report",

@@ -41,6 +41,7 @@ from vqtok.models.file import (
 )
 from vqtok.models.native import Native
 from vqtok.models.probe import choose_device
+from vqtok.models.storable import check_storable
 from vqtok.models.vqgan import VqganBackend
 from vqtok.models.wrapped import Wrapped
 from vqtok.runtime.batching import TILE_SIZE, BatchLimits
@@ -272,6 +273,8 @@ class Tokenizer(nn.Module):
     def to_bytes(self) -> bytes:
         if isinstance(self._info.config, WrappedConfig):
             raise UsageError(f"{self.name}: is wrapped, so it has no model file. Save the module.")
+        if isinstance(self.network, Autoencoder):
+            check_storable(self.network, self._info.name)
         return StoredModel(self.info, weights_of(self.backend.tensors())).to_bytes()
 
     def encode_pixels(self, pixels: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from vqtok.cli import decode, encode, export, importing, info, models, stats, train
+from vqtok.cli import decode, encode, export, importing, info, models, options, stats, train
 from vqtok.cli.output import Notices, complain
 from vqtok.distributed import is_main_process
 from vqtok.errors import UsageError, VqtokError
@@ -20,14 +20,17 @@ _RANK_GRACE_SECONDS = 10
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     # The boxed help labels flags "<bool>", as if they took a value, and wraps badly at 80 columns.
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for module in (encode, decode, stats, train, export, info, models):
-    app.command(epilog=module.EXAMPLES)(getattr(module, module.__name__.rpartition(".")[2]))
+    # Someone who repeats an option of these two expects both values to count.
+    kind = options.NoRepeats if module in (stats, export) else None
+    app.command(cls=kind, epilog=module.EXAMPLES)(
+        getattr(module, module.__name__.rpartition(".")[2])
+    )
 app.command("import", epilog=importing.EXAMPLES)(importing.import_model)
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vqtok.cli import options
-from vqtok.cli.output import conclude, image_progress, job_summary, say, show_inputs
+from vqtok.cli.output import conclude, job_summary, say, show_inputs
+from vqtok.cli.progress import ProgressDisplay
 from vqtok.distributed import is_launched
 from vqtok.limits import MAX_PIXELS
 
@@ -53,7 +54,7 @@ def decode(
 
     from vqtok.jobs.decode import decode_files
 
-    with image_progress("decoding", quiet=quiet) as on_progress:
+    with ProgressDisplay("decoding", quiet=quiet) as on_progress:
         result = decode_files(
             inputs,
             output,

@@ -7,7 +7,8 @@ import typer
 
 from vqtok.cli import options
 from vqtok.cli.encode_view import show
-from vqtok.cli.output import conclude, image_progress, tolerance
+from vqtok.cli.output import conclude, tolerance
+from vqtok.cli.progress import ProgressDisplay
 from vqtok.distributed import is_launched
 from vqtok.limits import MAX_PIXELS
 
@@ -90,7 +91,7 @@ def encode(
     """Turn images into tokens."""
     from vqtok.jobs.encode.job import encode_files
 
-    with image_progress("encoding", quiet=quiet) as on_progress:
+    with ProgressDisplay("encoding", quiet=quiet) as on_progress:
         result = encode_files(
             inputs,
             output,

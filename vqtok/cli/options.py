@@ -1,19 +1,43 @@
 """Options that several commands share."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from vqtok.cli.process import tune_process
 from vqtok.devices import parse_device
 from vqtok.errors import UsageError
 
 
-def _check_device(name: str) -> str:
+class NoRepeats(TyperCommand):
+    """Refuses a second value for an option that takes one, where the last would win in silence."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in () if ctx.resilient_parsing else given:
+            if given.count(option) > 1 and not (
+                option.multiple or getattr(option, "is_flag", False)
+            ):
+                raise UsageError(f"{option.opts[0]}: takes one value. Run the command for each.")
+        return super().parse_args(ctx, args)
+
+
+def complete_model(incomplete: str) -> list[str]:
+    """With no match, the shell completes a path."""
+    from vqtok.models.catalog import bundled_models
+    from vqtok.models.public import PUBLIC_MODELS
+
+    names = [*(info.name for info in bundled_models()), *PUBLIC_MODELS]
+    return [name for name in names if name.startswith(incomplete)]
+
+
+def _check_device(context: typer.Context, name: str) -> str:
     """Only the commands that run a network have this option, and torch is not loaded yet."""
-    parse_device(name)
-    tune_process()
+    if not context.resilient_parsing:  # as it is during shell completion
+        parse_device(name)
+        tune_process()
     return name
 
 
@@ -23,6 +47,7 @@ Model = Annotated[
         "--model",
         "-m",
         envvar="VQTOK_MODEL",
+        autocompletion=complete_model,
         help="A name from `vqtok models`, a model file, a run folder, stored tokens, hf://… or "
         "package:factory.",
     ),

@@ -1,24 +1,15 @@
-"""Printing: results to stdout, progress and errors to stderr, and users' text as plain text."""
+"""Printing: results to stdout, errors to stderr, and users' text as plain text."""
 
 import json
 import logging
 import re
 import sys
-import time
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import typer
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    ProgressColumn,
-    TextColumn,
-    TimeRemainingColumn,
-)
 
 from vqtok.cli.flags import with_flags
 from vqtok.distributed import is_main_process
@@ -134,48 +125,3 @@ def show_inputs(passed_over: Mapping[str, int], picture_fields: Mapping[str, int
         say(f"  pictures taken from the fields {listed(picture_fields)}{choice}")
     if passed_over:
         say(f"  passed over: {listed(passed_over)}")
-
-
-def progress_bar(*columns: ProgressColumn, quiet: bool) -> Progress:
-    hidden = quiet or not is_main_process() or not stderr.is_terminal
-    return Progress(*columns, console=stderr, transient=True, disable=hidden, redirect_stdout=False)
-
-
-def log_lines(*, quiet: bool, every: float = 30.0) -> Callable[[str], None]:
-    """Where there is no terminal for a bar, progress is a plain line now and then."""
-    last = time.monotonic()
-
-    def log(line: str) -> None:
-        nonlocal last
-        if not quiet and not stderr.is_terminal and time.monotonic() - last >= every:
-            last = time.monotonic()
-            stderr.print(line, soft_wrap=True)
-
-    return log
-
-
-@contextmanager
-def image_progress(verb: str, *, quiet: bool) -> Iterator[Callable[[int, int], None]]:
-    """Yields a callback that takes the images done and their total."""
-    from vqtok.sources.total import Estimate
-
-    rate = TextColumn("{task.fields[rate]:,.1f} images/s")
-    count = TextColumn("{task.fields[count]}")
-    columns = (TextColumn(verb), BarColumn(), count, rate, TimeRemainingColumn())
-    log, began = log_lines(quiet=quiet or not is_main_process()), time.monotonic()
-    with progress_bar(*columns, quiet=quiet) as bar:
-        task = bar.add_task("", total=None, rate=0.0, count="")
-
-        shown = 0.0
-
-        def update(done: int, total: int) -> None:
-            nonlocal shown
-            if time.monotonic() - shown < 0.05:  # thousands of images may pass in a second
-                return
-            shown = time.monotonic()
-            per_second = done / max(time.monotonic() - began, 1e-3)
-            count = f"{done:,} of {'about ' if isinstance(total, Estimate) else ''}{total:,}"
-            bar.update(task, completed=done, total=total, rate=per_second, count=count)
-            log(f"{verb} {count}, {per_second:,.1f} images/s")
-
-        yield update

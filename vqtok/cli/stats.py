@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 import typer
 
 from vqtok.cli import options
-from vqtok.cli.output import as_json_text, conclude, counted, image_progress, notice, say, tolerance
+from vqtok.cli.output import as_json_text, conclude, counted, say, tolerance
+from vqtok.cli.progress import ProgressDisplay
 from vqtok.distributed import is_launched, is_main_process
 from vqtok.errors import UsageError
 from vqtok.limits import MAX_PIXELS
@@ -24,12 +25,21 @@ def stats(
         list[str] | None, typer.Argument(help="Images, tokens, a pack, or run folders.")
     ] = None,
     models: Annotated[
-        list[str] | None, typer.Option("--model", "-m", help="A model; repeat it to compare.")
+        list[str] | None,
+        typer.Option(
+            "--model",
+            "-m",
+            autocompletion=options.complete_model,
+            help="A model; repeat it to compare.",
+        ),
     ] = None,
-    realism: options.Realism = None,
+    realism: Annotated[
+        list[float] | None, typer.Option(help="From 0 to 1; repeat it to compare.")
+    ] = None,
     lpips: Annotated[bool, typer.Option("--lpips", help="Also measure LPIPS (VGG-16).")] = False,
     against: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Score these reconstructions.")
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="Score these reconstructions; repeatable."),
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write originals and reconstructions.")
@@ -82,7 +92,7 @@ def stats(
         check_stats_output(path, map(Path, inputs or []), force=force)
     # Not left to typer, which would split a path in the variable at its spaces.
     default = os.environ.get("VQTOK_MODEL")
-    with image_progress("measuring", quiet=quiet) as on_progress:
+    with ProgressDisplay("measuring", quiet=quiet) as on_progress:
         result = measure(
             inputs or [],
             models=models or ([default] if default and not against else []),
@@ -112,7 +122,6 @@ def stats(
             force=force,
             distributed=is_launched(),
             on_progress=on_progress,
-            on_notice=notice,
         )
     if not is_main_process():
         return

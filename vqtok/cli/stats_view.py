@@ -14,8 +14,10 @@ _SPARK_WIDTH = 32
 
 def show(result: Measurement) -> None:
     models = result.by_model()
-    if result.recorded:
+    if any(info.validation for info in result.recorded):
         say("Recorded on validation images at the end of training:")
+    elif result.recorded:
+        say("No figures are recorded in this model. Give stats some images to measure it on.")
     if models:
         table = Table(box=None, pad_edge=False)
         table.add_column(no_wrap=True)
@@ -89,7 +91,9 @@ def _show_curves(logs: dict[str, list[dict[str, float]]]) -> None:
 
 
 def _means(share: float, values: list[float]) -> np.ndarray:
-    parts = np.array_split(values, min(max(1, round(share * _SPARK_WIDTH)), len(values)))
+    """One for each column. A curve of few points is stretched, so that all have one axis."""
+    width = max(1, round(share * _SPARK_WIDTH))
+    parts = np.array_split(np.repeat(values, width), width)
     return np.array([part.mean() for part in parts])
 
 

@@ -5,25 +5,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 
 from vqtok.cli import options
 from vqtok.cli.output import (
     conclude,
     counted,
-    log_lines,
-    notice,
-    progress_bar,
     say,
     show_inputs,
     tolerance,
     warn,
 )
+from vqtok.cli.progress import ProgressDisplay
 from vqtok.distributed import is_launched
 from vqtok.errors import UsageError
 
 if TYPE_CHECKING:
-    from vqtok.training.loop import TrainingResult
+    from vqtok.training.job import TrainingResult
 
 EXAMPLES = options.examples(
     "train photos/ -o run --minutes 10",
@@ -60,9 +57,24 @@ def train(
         Literal["distortion", "realism"] | None,
         typer.Option(help="realism sharpens, with LPIPS and discriminators."),
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in -o.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in -o, or start it if there is none.")
+    ] = False,
+    validate_every: Annotated[
+        int | None, typer.Option(metavar="STEPS", help="Default: each tenth of the run.")
+    ] = None,
+    log: Annotated[
+        Literal["tensorboard"] | None,
+        typer.Option(metavar="tensorboard", help="Also log to RUN/tensorboard."),
+    ] = None,
     start_from: Annotated[
-        str | None, typer.Option("--from", metavar="MODEL", help="Fine-tune this model.")
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="MODEL",
+            autocompletion=options.complete_model,
+            help="Fine-tune this model.",
+        ),
     ] = None,
     decoder_only: Annotated[
         bool, typer.Option("--decoder-only", help="With --from: keep stored tokens valid.")
@@ -105,6 +117,7 @@ def train(
         stride=stride,
         codebook_size=codebook_size,
         seed=seed,
+        validate_every=validate_every,
         batch_size=batch_size,
         learning_rate=learning_rate,
         size=options.parse_size(size),
@@ -125,22 +138,13 @@ def train(
     if start_from is None and not resume:
         recipe.resolved()  # a senseless recipe is refused without the wait for torch
 
-    from vqtok.training import loop
+    from vqtok.training import job
 
-    log = log_lines(quiet=quiet)
-    columns = (BarColumn(None), TextColumn("{task.description}"), TimeRemainingColumn())
-    with progress_bar(*columns, quiet=quiet) as bar:
-        task = bar.add_task("reading images", total=None)
+    def on_log(entry: dict[str, float]) -> None:
+        progress.note = f"PSNR {entry['psnr']:.2f}, {entry['codes_used']:,} codes"
 
-        def on_progress(share: float, entry: dict[str, float]) -> None:
-            line = (
-                f"step {entry['step']:,}  loss {entry['loss']:.4f}  PSNR {entry['psnr']:.2f}  "
-                f"codes {entry['codes_used']:,}"
-            )
-            bar.update(task, total=1.0, completed=share, description=line)
-            log(f"{share:4.0%}  {line}")
-
-        result = loop.train(
+    with ProgressDisplay("training", "steps", quiet=quiet) as progress:
+        result = job.train(
             inputs,
             output,
             recipe,
@@ -152,9 +156,10 @@ def train(
             resume=resume,
             force=force,
             device=device,
-            on_progress=on_progress,
+            log=log,
+            on_progress=progress,
+            on_log=on_log,
             on_warning=warn,
-            on_notice=notice,
             distributed=is_launched(),
         )
     if result:

@@ -20,7 +20,7 @@ from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import Precision, check_realism
 from vqtok.runtime.batching import BatchLimits, concatenated, in_batches
-from vqtok.sources.total import Progress
+from vqtok.runtime.progress import Progress, no_progress
 from vqtok.storage.atomic import remove_partial_files
 from vqtok.storage.inputs import Inputs, input_paths
 from vqtok.storage.locations import PathLike
@@ -70,7 +70,7 @@ def decode_files(
     device: str = "auto",
     workers: int | None = None,
     distributed: bool = False,
-    on_progress: Progress = lambda done, total: None,
+    on_progress: Progress = no_progress,
 ) -> DecodeResult:
     """What `vqtok decode` does. With no `model`, tokens find theirs by fingerprint."""
     check_realism(realism)

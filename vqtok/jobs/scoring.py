@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -18,21 +18,22 @@ from vqtok.jobs.pipeline import Pipeline, ReadSample
 from vqtok.jobs.saving import Saver
 from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import Model, name_of
-from vqtok.models.file import Precision
+from vqtok.models.file import ModelInfo, Precision
 from vqtok.models.probe import choose_device
 from vqtok.runtime.batching import BatchLimits, concatenated
+from vqtok.runtime.progress import Progress
 from vqtok.runtime.workers import Workers
 from vqtok.sources.reader import Visit
 from vqtok.sources.sample import Account, Sample
 from vqtok.sources.scan import Scan
-from vqtok.sources.total import Progress
 from vqtok.stats import quality
 from vqtok.stats.counterparts import Counterparts, flat_name
 from vqtok.stats.lpips import load_lpips
-from vqtok.stats.measurement import Measurement, told_apart
+from vqtok.stats.measurement import Measurement, column_names
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
 from vqtok.storage.atomic import fitted, remove, remove_partial_files
+from vqtok.storage.inputs import input_names
 from vqtok.storage.locations import Location, PathLike, identity, on_disk
 from vqtok.storage.lock import owning
 from vqtok.storage.names import is_hidden
@@ -45,13 +46,12 @@ _ORIGINALS = "originals"
 class Scoring(NamedTuple):
     models: list[Model]
     precision: Precision
-    realism: float | None
+    realisms: Sequence[float]
     lpips: bool
-    against: PathLike | None
+    against: Sequence[Path]
     save: PathLike | None
     force: bool
     device: str
-    on_notice: Callable[[str], None]
     workers: int | None
     limit: int | None
     on_progress: Progress
@@ -72,25 +72,24 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
     device, total = choose_device(scoring.device), scan.total(group.size, scoring.limit)
     tally = Tally()
     tokenizers = [load(model, device, precision=scoring.precision) for model in scoring.models]
+    dials = [_realisms_for(tokenizer.info, scoring.realisms) for tokenizer in tokenizers]
     measured = [
         Statistics(
             name_of(t.info),
             t.stride,
             CodebookUsage(t.codebook_size),
-            t.realism_for(scoring.realism),
+            realism,
             precision=t.precision,
-            decoded_in=t.decoding_precision(scoring.realism),
+            decoded_in=t.decoding_precision(realism),
         )
-        for t in tokenizers
+        for t, realisms in zip(tokenizers, dials, strict=True)
+        for realism in realisms
     ]
-    if scoring.against:
-        result.counterparts = Counterparts(against := on_disk(scoring.against), result.options)
-        result.counterparts.check(
-            filter(_is_original, islice(scan.samples(Visit(Account())), scoring.limit))
-        )
-        name = against.resolve().name
+    for folder, name in zip(scoring.against, input_names(scoring.against), strict=True):
+        result.counterparts[name] = others = Counterparts(folder, result.options)
+        others.check(filter(_is_original, islice(scan.samples(Visit(Account())), scoring.limit)))
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
-    lpips = load_lpips("`lpips`", scoring.on_notice).to(device) if scoring.lpips else None
+    lpips = load_lpips("`lpips`").to(device) if scoring.lpips else None
 
     def scores_of(reads: list[ReadSample]) -> Sequence[tuple[_Score, ...]]:
         originals = concatenated([r.picture.views for _, r in reads if r.picture])
@@ -104,11 +103,13 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
             ]
 
         scores = []
-        for tokenizer in tokenizers:
-            grids, decoded = tokenizer.round_trip(originals, scoring.realism)
-            scores.append(score(list(grids[:, None]), decoded))
-            del decoded
-        if others := result.counterparts:
+        for tokenizer, realisms in zip(tokenizers, dials, strict=True):
+            grids, (_, height, width, _) = tokenizer.encode_pixels(originals), originals.shape
+            for realism in realisms:
+                decoded = tokenizer.decode_grids(grids, width, height, realism)
+                scores.append(score(list(grids[:, None]), decoded))
+                del decoded
+        for others in result.counterparts.values():
             theirs = [
                 others.pixels(request.sample, originals.shape[1:])[None] for request, _ in reads
             ]
@@ -149,10 +150,8 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
     with ExitStack() as stack:
         if scoring.folder:
             stack.enter_context(owning(scoring.folder, group))
-            names = told_apart(
-                [ModelName(name=_ORIGINALS, fingerprint=""), *(s.model for s in measured)]
-            )
-            result.saved = [scoring.folder / _as_folder_name(n) for n in names]
+            names = [_ORIGINALS, *map(_as_folder_name, column_names(measured))]
+            result.saved = [scoring.folder / name for name in names]
             result.replaced = group.run_on_main(
                 lambda: _clear(result.saved, result.inputs, scoring.force)
             )
@@ -165,14 +164,22 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
     positions = [position for share in numbers for position in share]
     order = sorted(range(len(positions)), key=positions.__getitem__)
     result.measured = [_pooled(shares, order) for shares in zip(*parts, strict=True)]
-    for statistics, model in zip(result.measured, scoring.models, strict=False):
+    sources = (m for m, realisms in zip(scoring.models, dials, strict=True) for _ in realisms)
+    for statistics, model in zip(result.measured, sources, strict=False):
         statistics.source = model  # not before, since ranks would send it to each other
     for statistics in result.measured:
         statistics.preprocessing = {Preprocessing.of(result.options, statistics.precision)}
     if not len(order) and not result.failed:
         raise scan.nothing_found(result.passed_over)
-    if result.counterparts and (extra := result.counterparts.count - len(order)) > 0:
+    if extra := sum(max(0, others.count - len(order)) for others in result.counterparts.values()):
         result.passed_over["reconstruction without an original"] = extra
+
+
+def _realisms_for(info: ModelInfo, asked: Sequence[float]) -> list[float]:
+    """A model without the dial takes part in a comparison of realisms at 0 alone."""
+    if not info.config.has_dial and 0 in asked:
+        return [0.0]
+    return [*dict.fromkeys(map(info.realism_for, asked))] or [info.realism]
 
 
 def _is_original(sample: Sample) -> bool:
@@ -188,11 +195,11 @@ def _pooled(shares: Sequence[Statistics], order: Iterable[int]) -> Statistics:
     return whole
 
 
-def _as_folder_name(model: ModelName) -> str:
+def _as_folder_name(name: str) -> str:
     """A model's name is its author's text."""
-    if not model.fingerprint:
-        return _ORIGINALS
-    return re.sub(r"[^\w.+=-]+", "_", model.name).strip("._")[:100] or "model"
+    safe = re.sub(r"[^\w.+=-]+", "_", name).strip("._")
+    safe = safe if len(safe) <= 100 else f"{safe[:60]}_{safe[-39:]}"  # the end tells models apart
+    return f"model-{safe}" if safe in ("", _ORIGINALS) else safe
 
 
 def _clear(folders: list[Path], inputs: list[Location], force: bool) -> int:

@@ -1,7 +1,8 @@
 """Measuring models on images, or reading the figures of tokens, a model or a run."""
 
+import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -13,15 +14,16 @@ from vqtok.jobs.subject import subject_of
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import DEFAULT_MODEL, ModelSpec, TokenModels, find_model, info_of, name_of
 from vqtok.models.file import Precision, check_realism, options_for, read_model
+from vqtok.runtime.progress import Progress, no_progress
 from vqtok.sources.scan import Scan
 from vqtok.sources.selection import Names, Selection, listed, table_places
-from vqtok.sources.total import Progress
 from vqtok.stats.log import LOG_FILE, read_log
-from vqtok.stats.measurement import Measurement, told_apart
+from vqtok.stats.measurement import Measurement, column_names
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
 from vqtok.storage.inputs import Inputs, input_names, input_paths
-from vqtok.storage.locations import PathLike, on_disk
+from vqtok.storage.locations import PathLike, identity, on_disk
+from vqtok.storage.remote import Url
 from vqtok.tokens.collection import MODEL_FILE
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens
@@ -32,11 +34,11 @@ def measure(
     *,
     models: ModelSpec | Sequence[ModelSpec] = (),
     kind: Literal["images", "tokens"] | None = None,
-    realism: float | None = None,
+    realism: float | Sequence[float] | None = None,
     precision: Precision = "auto",
     lpips: bool = False,
     save: PathLike | None = None,
-    against: PathLike | None = None,
+    against: Inputs | None = None,
     shape: tuple[int, int] | None = None,
     offset: int = 0,
     size: Size | None = None,
@@ -56,11 +58,14 @@ def measure(
     device: str = "auto",
     workers: int | None = None,
     distributed: bool = False,
-    on_progress: Progress = lambda done, total: None,
-    on_notice: Callable[[str], None] = lambda message: None,
+    on_progress: Progress = no_progress,
 ) -> Measurement:
     """What `vqtok stats` does. With no inputs, the models' recorded validation figures."""
-    check_realism(realism)
+    realisms = [*realism] if isinstance(realism, Iterable) else [] if realism is None else [realism]
+    for value in realisms:
+        check_realism(value)
+    others = [against] if isinstance(against, str | os.PathLike | Url) else against or []
+    folders = list({identity(path): path for path in map(on_disk, others)}.values())
     options = ReadOptions(size, filter or "lanczos", background, frame, max_pixels, buckets)
     paths = input_paths(inputs)
     named = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
@@ -81,13 +86,13 @@ def measure(
     if result.subject in ("run", "model") and (split or limit):
         raise UsageError("`split` and `limit` choose among images or tokens. Give stats some.")
     chooses = image_field or layout or tables or split_field or min_size
-    for_images = lpips or save or against or chooses or realism is not None or precision != "auto"
+    for_images = lpips or save or against or chooses or realisms or precision != "auto"
     if result.subject != "images" and (for_images or options != ReadOptions(max_pixels=max_pixels)):
         raise UsageError(
             f"{paths[0] if paths else 'stats'}: has no images, which options such as `size`, "
             "`realism` and `lpips` are for. Give images, or leave those out."
         )
-    if against and (save or (realism is not None and not named)):
+    if against and (save or (realisms and not named)):
         raise UsageError("`against` scores pictures as they are. Leave `save` and `realism` out.")
     if result.subject == "tokens":
         _count_tokens(
@@ -110,13 +115,12 @@ def measure(
             scoring = Scoring(
                 files,
                 precision,
-                realism,
+                realisms,
                 lpips,
-                against,
+                folders,
                 save,
                 force,
                 device,
-                on_notice,
                 workers,
                 limit,
                 on_progress,
@@ -125,11 +129,10 @@ def measure(
             with process_group(distributed) as group:
                 score_images(result, result.scan, scoring, group)
     if result.failed and not any(statistics.rows for statistics in result.measured):
-        first, *others = result.failed
-        raise VqtokError(f"{first} The other {len(others):,} failed too." if others else first)
-    names = told_apart([statistics.model for statistics in result.measured])
-    for label, statistics in zip(names, result.measured, strict=True):
-        statistics.model = label
+        first, *rest = result.failed
+        raise VqtokError(f"{first} The other {len(rest):,} failed too." if rest else first)
+    for name, statistics in zip(column_names(result.measured), result.measured, strict=True):
+        statistics.model = statistics.model.model_copy(update={"name": name})
     return result
 
 

@@ -9,7 +9,7 @@ from vqtok.models.file import weights_of
 from vqtok.nn.blocks import initialise
 from vqtok.nn.codebook import CodebookUpdate
 from vqtok.nn.networks import Decoder, Encoder, Stage
-from vqtok.nn.quantizers import Cosine, Quantized, Quantizer, SimVQ, VectorQuantizer
+from vqtok.nn.quantizers import Cosine, Quantized, Quantizer, VectorQuantizer
 from vqtok.nn.scalar import FiniteScalarQuantizer
 
 
@@ -43,10 +43,14 @@ class Autoencoder(nn.Module):
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """What a model file holds: the parameters, without any training state."""
-        tensors: dict[str, Tensor] = dict(self.named_parameters())
-        if isinstance(self.quantizer, SimVQ):  # once trained, it is a codebook like any other
-            del tensors["quantizer.basis"]
-            tensors["quantizer.codebook"] = self.quantizer.codes()
+        tensors, quantizer = self._network_parameters(), self.quantizer
+        lookup = Cosine if self.config.lookup == "cosine" else nn.Identity
+        if type(quantizer) is VectorQuantizer and type(quantizer.lookup) is lookup:
+            tensors["quantizer.codebook"] = quantizer.codebook
+        elif not isinstance(quantizer, FiniteScalarQuantizer):
+            # However its codes are computed, once trained they are a codebook like any other.
+            indices = torch.arange(quantizer.size, device=self.encoder.project.weight.device)
+            tensors["quantizer.codebook"] = quantizer.codes_of(indices)
         return tensors
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -55,7 +59,9 @@ class Autoencoder(nn.Module):
     @torch.no_grad()
     def load_weights(self, weights: dict[str, np.ndarray]) -> None:
         """Raises ValueError unless `weights` has exactly this network's names and shapes."""
-        parameters = {n: p for n, p in self.named_parameters() if n != "quantizer.basis"}
+        parameters = self._network_parameters()
+        if isinstance(self.quantizer, VectorQuantizer):
+            parameters["quantizer.codebook"] = self.quantizer.codebook
         expected = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
         if expected != {name: values.shape for name, values in weights.items()}:
             raise ValueError("its weights do not fit its config")
@@ -64,11 +70,17 @@ class Autoencoder(nn.Module):
         if isinstance(self.quantizer, VectorQuantizer):
             self.quantizer.started.fill_(True)
 
+    @torch.no_grad()
     def continue_from(self, base: "Autoencoder") -> None:
         """Compute what `base` does. Its decoder may have fewer blocks, and no dial."""
         self.decoder.copy_from(base.decoder)
-        kept = {name: v for name, v in base.weights().items() if not name.startswith("decoder.")}
-        self.load_weights(self.weights() | kept)
+        self.encoder.load_state_dict(base.encoder.state_dict())
+        if isinstance(self.quantizer, VectorQuantizer):
+            self.quantizer.codebook.copy_(base.stored_tensors()["quantizer.codebook"])
+            self.quantizer.started.fill_(True)
+
+    def _network_parameters(self) -> dict[str, Tensor]:
+        return {n: p for n, p in self.named_parameters() if not n.startswith("quantizer.")}
 
 
 def fixed_quantizer(config: ModelConfig) -> Quantizer:

@@ -107,7 +107,7 @@ class Native:
         if (dtype := self.network.encoder.project.weight.dtype) != torch.float32:
             raise VqtokError(
                 f"{self._name}: its network was cast to {dtype}, which changes tokens. Load "
-                "it again, and put the Tokenizer in your module rather than its `network`."
+                "it again, and put the Tokenizer in your module rather than its network."
             )
         return self.network
 

@@ -21,7 +21,7 @@ class Quantized(NamedTuple):
     latents: Tensor  # (..., d): z as it was compared with the codes, detached
     codebook_loss: Tensor  # β‖q − sg[z]‖², mean over elements; for LFQ, its entropy term
     commitment_loss: Tensor  # γ‖z − sg[q]‖², mean over elements
-    revived: Tensor  # how many codes this batch replaced
+    revived: Tensor | int = 0  # how many codes this batch replaced
 
     @property
     def loss(self) -> Tensor:
@@ -29,7 +29,10 @@ class Quantized(NamedTuple):
 
 
 class Quantizer(nn.Module):
-    """What a model needs from any quantizer. All of it runs in fp32, also under autocast."""
+    """What a model needs from any quantizer. A subclass also has `forward`, to a `Quantized`.
+
+    The built-in ones run in fp32, also under autocast.
+    """
 
     size: int
     # The ranks that train it together. None is the host program's process group, if it has one.

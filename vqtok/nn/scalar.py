@@ -32,7 +32,7 @@ class FiniteScalarQuantizer(Quantizer):
             bounded = self._scaled(self._bound(latents))
             codes = self.codes_of(indices) + (bounded - bounded.detach())
             zero = bounded.new_zeros(())
-            return Quantized(codes, indices, bounded.detach(), zero, zero, indices.new_zeros(()))
+            return Quantized(codes, indices, bounded.detach(), zero, zero)
 
     @torch.no_grad()
     def indices_of(self, latents: Tensor) -> Tensor:
@@ -81,7 +81,6 @@ class LookupFreeQuantizer(FiniteScalarQuantizer):
                 latents=latents.detach(),
                 codebook_loss=self.entropy_weight * self._entropy_term(latents),
                 commitment_loss=self.gamma * functional.mse_loss(latents, codes),
-                revived=indices.new_zeros(()),
             )
 
     def _entropy_term(self, latents: Tensor) -> Tensor:

@@ -1,14 +1,8 @@
 """How many samples a job has, while its containers are still being opened."""
 
-from collections.abc import Callable
-
-Progress = Callable[[int, int], None]  # gets how many are done, and their total
+from vqtok.runtime.progress import Estimate
 
 _MANY_FILES, _MANY_BYTES = 1000, 32 << 20
-
-
-class Estimate(int):
-    """A total that is not yet known exactly."""
 
 
 class Total:

@@ -1,7 +1,6 @@
 """LPIPS with VGG-16 (Zhang et al., arXiv 1801.03924), for measuring and for training."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from vqtok.errors import VqtokError, cause_of, damaged, require_extra
+from vqtok.models import hub
 from vqtok.models.autoencoder import to_unit_range
 from vqtok.runtime.precision import full_precision
 from vqtok.runtime.tiling import tiles
 
-_REPOSITORY, _FILE, _MEGABYTES = "timm/vgg16.tv_in1k", "model.safetensors", 553
+_BACKBONE = "hf://timm/vgg16.tv_in1k/model.safetensors"
 # VGG's convolutions, by their numbers in its `features`.
 STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 # In cells of the coarsest stage. The halo covers VGG's receptive field.
@@ -78,10 +78,11 @@ class Lpips(nn.Module):
         return totals.tolist()
 
 
-def load_lpips(purpose: str, on_notice: Callable[[str], None]) -> Lpips:
+def load_lpips(purpose: str) -> Lpips:
     """The backbone comes from the Hugging Face Hub on first use, and then from its cache."""
     require_extra("perceptual", purpose, "huggingface_hub")
-    path = _backbone_file(purpose, on_notice)
+    if (path := hub.cached(_BACKBONE) or hub.fetch(_BACKBONE)) is None:
+        raise VqtokError(f"{_BACKBONE}: is no longer there, and LPIPS needs it. Upgrade vqtok.")
     names = [f"features.{n}.{k}" for stage in STAGES for n in stage for k in ("weight", "bias")]
     try:
         with safe_open(path, "pt") as file:
@@ -89,23 +90,6 @@ def load_lpips(purpose: str, on_notice: Callable[[str], None]) -> Lpips:
     except SafetensorError as error:
         raise damaged(path, cause_of(error)) from error
     return Lpips(weights | load_file(Path(__file__).with_name("lpips.safetensors")))
-
-
-def _backbone_file(purpose: str, on_notice: Callable[[str], None]) -> str:
-    import huggingface_hub as hub
-
-    with suppress(OSError):
-        return hub.hf_hub_download(_REPOSITORY, _FILE, local_files_only=True)
-    try:
-        # Asked first and once, since the download itself would retry, and log each failure.
-        hub.get_hf_file_metadata(hub.hf_hub_url(_REPOSITORY, _FILE))
-        on_notice(f"Downloading VGG-16 for LPIPS, once: {_MEGABYTES} MB from {_REPOSITORY}.")
-        return hub.hf_hub_download(_REPOSITORY, _FILE)
-    except Exception as error:  # of whichever HTTP library this version of the client uses
-        raise VqtokError(
-            f"{purpose} needs VGG-16 ({_MEGABYTES} MB) from huggingface.co/{_REPOSITORY}, which "
-            f"cannot be fetched ({type(error).__name__}). Run it once with a network."
-        ) from error
 
 
 def _unit(features: Tensor) -> Tensor:

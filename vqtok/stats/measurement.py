@@ -39,7 +39,7 @@ class Measurement:
     replaced: int = 0
     # For the report to find its examples again.
     scan: Scan | None = None
-    counterparts: Counterparts | None = None
+    counterparts: dict[str, Counterparts] = field(default_factory=dict)  # by name
 
     @property
     def log(self) -> Log:
@@ -75,6 +75,19 @@ class Measurement:
             | ({"log": self.log} if self.log else {})
             | ({"logs": self.logs} if len(self.logs) > 1 else {})
         )
+
+
+def column_names(measured: list[Statistics]) -> list[str]:
+    """A model that was measured at several realisms has a column for each."""
+    distinct = list(dict.fromkeys(statistics.model for statistics in measured))
+    names = {model: told.name for model, told in zip(distinct, told_apart(distinct), strict=True)}
+    realisms = {model: {s.realism for s in measured if s.model == model} for model in distinct}
+    return [
+        f"{names[s.model]} at realism {s.realism:g}"
+        if len(realisms[s.model]) > 1
+        else names[s.model]
+        for s in measured
+    ]
 
 
 def told_apart(models: list[ModelName]) -> list[ModelName]:

@@ -91,13 +91,15 @@ def _examples(measurement: Measurement, tokenizers: list[Tokenizer | None]) -> l
         if not picture:
             raise VqtokError(f"{name}: has changed since it was measured. Run stats again.")
         pixels, versions = picture.pixels, []
+        counterparts = iter(measurement.counterparts.values())
         for statistics, tokenizer in zip(measurement.measured, tokenizers, strict=True):
             if tokenizer:
                 grids, decoded = tokenizer.round_trip(picture.views, statistics.realism)
                 panels = plots.example_panels(pixels, decoded[0])
                 if tokenizer.backend.halo is not None:
                     panels["Tokens"] = plots.token_map(tokenizer, grids[0])
-            elif others := measurement.counterparts:
+            else:
+                others = next(counterparts)
                 panels = plots.example_panels(pixels, others.pixels(samples[name], pixels.shape))
             versions.append((statistics.model.name, statistics.rows[index].psnr, panels))
         small = max(pixels.shape) < 256

@@ -45,10 +45,13 @@ CURVES = {
     "lpips": "LPIPS at realism 1",
     "critic_loss": "Discriminator loss",
     "psnr": "PSNR (dB)",
+    "validation_psnr": "Held-out PSNR (dB)",
+    "validation_lpips": "Held-out LPIPS",
     "quantization_error": "‖q − z‖²",
     "norm_ratio": "‖q‖/‖z‖",
     "codes_used": "Codes used",
     "perplexity": "Perplexity",
+    "validation_perplexity": "Held-out perplexity",
     "revived": "Revived codes",
 }
 

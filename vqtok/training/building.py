@@ -11,6 +11,7 @@ from vqtok.distributed import ProcessGroup
 from vqtok.models.autoencoder import Autoencoder, fixed_quantizer
 from vqtok.runtime.precision import has_fast_bf16
 from vqtok.stats.lpips import Lpips
+from vqtok.training.custom import CustomParts
 from vqtok.training.objective import Distortion, KeptDial, Realism
 from vqtok.training.optimizer import Soap
 from vqtok.training.recipe import Recipe
@@ -23,9 +24,14 @@ _COMPILED_MINUTES, _COMPILED_STEPS = 3, 10_000
 
 
 def network(
-    recipe: Recipe, base: Autoencoder | None, generator: torch.Generator, group: ProcessGroup
+    recipe: Recipe,
+    base: Autoencoder | None,
+    custom: CustomParts,
+    generator: torch.Generator,
+    group: ProcessGroup,
 ) -> Autoencoder:
-    built = Autoencoder(recipe.architecture(), quantizer(recipe, generator), generator)
+    chosen = custom.quantizer or quantizer(recipe, custom.estimator, generator)
+    built = Autoencoder(recipe.architecture(), chosen, generator).train()
     built.quantizer.process_group = group
     if base:
         built.continue_from(base)
@@ -35,10 +41,12 @@ def network(
     return built
 
 
-def quantizer(recipe: Recipe, generator: torch.Generator) -> parts.Quantizer:
+def quantizer(
+    recipe: Recipe, estimator: parts.GradientEstimator | None, generator: torch.Generator
+) -> parts.Quantizer:
     config = recipe.architecture()
     size, dim, gamma = config.codebook_size, config.latent_dim, recipe.gamma or 0.0
-    estimator = _ESTIMATORS.get(recipe.gradient or "", parts.StraightThrough)()
+    estimator = estimator or _ESTIMATORS.get(recipe.gradient or "", parts.StraightThrough)()
     if recipe.quantizer == "fsq" or recipe.decoder_only:
         return fixed_quantizer(config)
     if recipe.quantizer == "lfq":

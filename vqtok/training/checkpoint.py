@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from vqtok.errors import VqtokError, damaged, reading
 from vqtok.images.sheet import contact_sheet
@@ -35,6 +36,7 @@ class CheckpointInfo(Record):
     selection: dict[str, Any] | None = None
     before: dict[str, Any] | None = None  # the validation figures of the model it started from
     base_fingerprint: str | None = None
+    custom_parts: dict[str, str] = Field(default_factory=dict)  # the names of their classes
     state_sha256: str = ""
 
 
@@ -49,15 +51,20 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.log = path / LOG_FILE
         self.samples = path / "samples.png"
+        self.tensorboard = path / "tensorboard"
+
+    def can_resume(self) -> bool:
+        with reading(self.checkpoint):
+            return self.checkpoint.exists()
 
     def check_unused(self) -> None:
+        resuming = "`resume=True` to continue that run, " if self.can_resume() else ""
         for path in (self.model, self.checkpoint, self.log, self.samples):
             with writing(path):
                 if path.exists():
                     raise VqtokError(
-                        f"{path}: already exists. Pass `resume=True` to continue that run, "
-                        "`force=True` to start over (a finished model is kept), or choose another "
-                        "`output`."
+                        f"{path}: already exists. Pass {resuming}`force=True` to start over (a "
+                        "finished model is kept), or choose another `output`."
                     )
 
     def check_replaceable(self) -> None:
@@ -75,10 +82,6 @@ class RunFolder:
         write_bytes(self.checkpoint, safetensors_bytes(state, info), durable=True)
 
     def read_checkpoint(self) -> tuple[CheckpointInfo, dict[str, np.ndarray]]:
-        if not self.checkpoint.exists():
-            raise VqtokError(
-                f"{self.path}: has no checkpoint to resume. Check `output`, or leave `resume` out."
-            )
         with open_safetensors(self.checkpoint) as (file, metadata):
             info = CheckpointInfo.from_json(metadata or "", self.checkpoint)
             names = file.keys()

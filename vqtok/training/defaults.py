@@ -23,8 +23,6 @@ _DECODERS = {
 }
 _STAGE_KEYS = ("widths", "blocks", "kinds")
 _VQ_KEYS = ("gradient", "update", "start", "revival", "beta", "gamma", "ema_decay")
-# What a trained quantizer is stored as.
-STORED_QUANTIZERS = {"vq": "vq", "simvq": "vq", "fsq": "fsq", "lfq": "fsq"}
 _DEFAULT_MINUTES = 5.0
 _DEFAULT_LEARNING_RATES = {"soap": 5e-3, "adamw": 1e-3}
 _PERCEPTUAL_WEIGHTS = {4: 0.16, 8: 0.28, 16: 0.4}
@@ -50,6 +48,7 @@ _TWIN_DEFAULTS = {
 _DIAL_KEYS = {"has_dial", "has_twin"}
 _OTHER_QUANTIZERS: dict[str, Settings] = {
     "fsq": {},
+    "custom": {},
     "lfq": {"gamma": 0.002, "entropy_weight": 0.002},
     "simvq": {"gradient": "straight-through", "beta": 1.0, "gamma": 0.25},
 }
@@ -79,6 +78,11 @@ def filled(values: Settings, given: Collection[str], base: ModelConfig | None) -
     return values
 
 
+def stored_quantizer(kind: str, levels: tuple[int, ...] | None) -> str:
+    """What a trained quantizer is stored as."""
+    return "fsq" if kind in ("fsq", "lfq") or (kind == "custom" and levels) else "vq"
+
+
 def _fill_shape(values: Settings) -> None:
     stride, defaults = values.setdefault("stride", 8), Settings()
     for side, networks in (("encoder", _ENCODERS), ("decoder", _DECODERS)):
@@ -94,7 +98,7 @@ def _fill_shape(values: Settings) -> None:
             values.get("codebook_size", 0) not in (0, 2 ** len(values["levels"]))
         ):
             raise UsageError("LFQ has two levels, so its codebook_size is a power of two.")
-    if STORED_QUANTIZERS[kind] == "fsq":
+    if stored_quantizer(kind, values.get("levels")) == "fsq":
         levels = values.setdefault("levels", (7, 5, 5, 5, 5))
         defaults |= {"codebook_size": math.prod(levels), "latent_dim": len(levels)}
     else:
@@ -136,9 +140,11 @@ def _fill_quantizer(values: Settings, *, fine_tuning: bool) -> None:
     kind, gamma = values["quantizer"], 1.2 if values["objective"] == "realism" else 0.25
     if kind != "lfq" or values["decoder_only"]:
         _refuse(values, ["entropy_weight"], "unless LFQ is being trained")
+    if kind == "custom" and values["decoder_only"]:
+        raise UsageError("`decoder_only` freezes the model's quantizer. Leave yours out.")
     if kind != "vq":
         own = {} if values["decoder_only"] else _OTHER_QUANTIZERS[kind]
-        cosine = ["lookup"] if values["lookup"] == "cosine" else []
+        cosine = ["lookup"] if values["lookup"] == "cosine" and kind != "custom" else []
         foreign = [key for key in (*_VQ_KEYS, *cosine) if key not in own]
         _refuse(values, foreign, f"with quantizer = {kind}")
         values.update(own | values)
@@ -163,7 +169,7 @@ def _check_shape_continues(values: Settings, base: ModelConfig) -> None:
     for key, old in (base.model_dump(exclude=_DIAL_KEYS) | kinds).items():
         new = values.get(key, old)
         if key == "quantizer":
-            new = STORED_QUANTIZERS[new]
+            new = stored_quantizer(new, values.get("levels"))
         deepens = key == "decoder_blocks" and all(map(operator.ge, new, old))
         if new != old and not deepens:
             raise UsageError(

@@ -51,6 +51,8 @@ class Monitor:
 
     def _cause(self, entry: Entry) -> str:
         recipe = self.recipe
+        if recipe.quantizer == "custom":
+            return "your quantizer leaves unused codes where no latent comes near them"
         if recipe.levels:
             return "its channels are saturated or unused. Lower `learning_rate`"
         if recipe.quantizer == "simvq":

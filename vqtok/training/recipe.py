@@ -12,7 +12,7 @@ from vqtok.errors import UsageError, cause_of, first_problem, reading
 from vqtok.images.options import Filter
 from vqtok.models.config import Blocks, Kinds, LatentDim, Levels, ModelConfig, NativeStride, Widths
 from vqtok.storage.records import CodebookSize
-from vqtok.training.defaults import STORED_QUANTIZERS, filled
+from vqtok.training.defaults import filled, stored_quantizer
 
 Count = Annotated[StrictInt, Field(ge=1, le=10**12)]
 Side = Annotated[StrictInt, Field(ge=1, le=4096)]
@@ -47,10 +47,10 @@ class Recipe(BaseModel):
     has_twin: StrictBool | None = None
     realism: Fraction | None = None
 
-    quantizer: Literal["vq", "fsq", "lfq", "simvq"] | None = None
+    quantizer: Literal["vq", "fsq", "lfq", "simvq", "custom"] | None = None
     levels: Levels | None = None
     lookup: Literal["euclidean", "cosine"] | None = None
-    gradient: Literal["straight-through", "rotation", "unscaled-rotation"] | None = None
+    gradient: Literal["straight-through", "rotation", "unscaled-rotation", "custom"] | None = None
     update: Literal["ema", "loss"] | None = None
     start: Literal["kmeans", "uniform"] | None = None
     revival: StrictBool | None = None
@@ -89,6 +89,7 @@ class Recipe(BaseModel):
     jitter: StrictBool = False
     flat_share: Share = 0.03
     validation_images: Count = 32
+    validate_every: Count | None = None
     memory_gb: Amount | None = None
     checkpoint_minutes: Amount = 2.0
 
@@ -138,7 +139,7 @@ class Recipe(BaseModel):
 
     def architecture(self) -> ModelConfig:
         shape = self.model_dump(include=set(ModelConfig.model_fields), exclude_none=True)
-        shape["quantizer"] = STORED_QUANTIZERS[self.quantizer or "vq"]
+        shape["quantizer"] = stored_quantizer(self.quantizer or "vq", self.levels)
         try:
             return ModelConfig(**shape)
         except ValidationError as error:

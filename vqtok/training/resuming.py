@@ -15,6 +15,7 @@ from vqtok.sources.selection import Selection
 from vqtok.storage.locations import Location
 from vqtok.tokens.info import ModelName
 from vqtok.training.checkpoint import CheckpointInfo, RunFolder
+from vqtok.training.custom import CustomParts
 from vqtok.training.inventory import Inventory
 from vqtok.training.recipe import Recipe
 
@@ -22,6 +23,7 @@ _FREE_ON_RESUME = {
     "steps",
     "minutes",
     "checkpoint_minutes",
+    "validate_every",
     "precision",
     "learning_rate",
     "compile",
@@ -37,6 +39,17 @@ def resumed_recipe(asked: Recipe, saved: CheckpointInfo, run: RunFolder) -> Reci
                 "Leave it out to resume, or start a new run."
             )
     return recipe.override(**asked.given())
+
+
+def check_custom_parts(custom: CustomParts, saved: CheckpointInfo, run: RunFolder) -> None:
+    def described(parts: dict[str, str]) -> str:
+        return ", ".join(f"the {role} {name}" for role, name in parts.items()) or "built-in parts"
+
+    if custom.names() != saved.custom_parts:
+        raise UsageError(
+            f"{run.path}: was started with {described(saved.custom_parts)}, not "
+            f"{described(custom.names())}. Call vqtok.train with the same, or start a new run."
+        )
 
 
 def inventory_for(

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from vqtok.distributed import SINGLE_PROCESS, ProcessGroup
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.models.file import Weights
-from vqtok.nn import EMAUpdate, VectorQuantizer
+from vqtok.nn import EMAUpdate, Revival, VectorQuantizer
+from vqtok.runtime.precision import without_autocast
 from vqtok.stats.lpips import Lpips
 from vqtok.stats.usage import CodebookUsage
 from vqtok.training import building
 from vqtok.training.acceleration import Replayed, compiled
+from vqtok.training.custom import CustomParts
 from vqtok.training.data import TrainingData
 from vqtok.training.objective import Realism
 from vqtok.training.optimizer import Soap
@@ -42,13 +44,18 @@ class Learner:
         lpips: Lpips | None = None,
         group: ProcessGroup = SINGLE_PROCESS,
         on_warning: Callable[[str], None] = lambda message: None,
+        custom: CustomParts | None = None,
     ) -> None:
+        custom = custom or CustomParts()
         self.recipe, self.device, self.group = recipe, device, group
         self.dtype = building.compute_dtype(recipe, device)
         generator = torch.Generator().manual_seed(recipe.seed)
-        self.network = building.network(recipe, base, generator, group)
+        self.network = building.network(recipe, base, custom, generator, group)
         self.objective = building.objective(recipe, self.network, lpips, generator).to(device)
         self.network.to(device)
+        if custom.names():  # which each rank has initialised for itself
+            for values in self.network.quantizer.state_dict().values():
+                group.broadcast(values)
         self.trained: list[Tensor] = [p for p in self.network.parameters() if p.requires_grad]
         self.critics = [p for p in self.objective.parameters() if p.requires_grad]
         self._rate, self._critic_rate = (self.trained[0].new_zeros(()) for _ in range(2))
@@ -65,9 +72,9 @@ class Learner:
         self._encode = compiled(self.network.encoder, wants_compiling, on_warning)
         self._judge = compiled(self.objective, wants_compiling, on_warning)
         # Collectives inside a graph can hang every rank, where a plain step is merely slower.
-        self._replay = Replayed(
-            self._train_on, device.type == "cuda" and group.size == 1, on_warning
-        )
+        # A graph would also skip whatever the user's own parts do in Python.
+        wants_graph = device.type == "cuda" and group.size == 1 and not custom.names()
+        self._replay = Replayed(self._train_on, wants_graph, on_warning)
 
     @torch.no_grad()
     def start_codebook(self, data: TrainingData) -> None:
@@ -90,9 +97,8 @@ class Learner:
         self._rate.fill_((recipe.learning_rate or 0.0) * min((step + 1) / warmup, 1 - progress))
         if self._averages:  # at first it is a mean of the later steps, not of the starting weights
             self._average_rate.fill_(max(1 - recipe.average, 9 / (step + 9)))
-        if progress > _LAST_REVIVAL and (
-            revival := getattr(self.network.quantizer, "revival", None)
-        ):
+        revival = getattr(self.network.quantizer, "revival", None)
+        if progress > _LAST_REVIVAL and isinstance(revival, Revival):
             revival.idle_tokens.zero_()
         if isinstance(self.objective, Realism):
             share = min(1, 0.1 + 2 * (1 - progress))
@@ -107,7 +113,9 @@ class Learner:
 
     def _train_on(self, pixels: Tensor) -> None:
         with self._autocast():
-            quantized = self.network.quantizer(self._encode(pixels))
+            latents = self._encode(pixels)
+            with without_autocast(self.device):
+                quantized = self.network.quantizer(latents)
             verdict = self._judge(self.network.decoder, quantized.codes, pixels)
         terms = verdict.losses | {
             "codebook_loss": quantized.codebook_loss,
@@ -129,7 +137,7 @@ class Learner:
                 "code_norm": codes.norm(dim=-1).mean(),
                 "latent_norm": latents.norm(dim=-1).mean(),
                 "learning_rate": self._rate,
-                "revived": quantized.revived.float(),
+                "revived": loss.new_zeros(()) + quantized.revived,
             }
             self._names = list(figures)
             self._sums[: len(figures)] += torch.stack(list(figures.values()))
@@ -193,15 +201,22 @@ class Learner:
             tensors[name].copy_(torch.tensor(values, device="cpu"))
 
     @torch.no_grad()
-    def final_weights(self) -> Weights:
+    def model_weights(self) -> Weights:
         """Trained kernels are rounded to fp16 values, which halves the file at no visible cost."""
-        for parameter, average in zip(self.trained, self._averages, strict=False):
-            parameter.copy_(average)
-        weights = self.network.weights()
+        self._swap_averages()
+        weights = self.network.eval().weights()
+        self.network.train()
+        self._swap_averages()
         for name, parameter in self.network.named_parameters():
-            if parameter.requires_grad and parameter.ndim == 4:
+            if parameter.requires_grad and parameter.ndim == 4 and name in weights:
                 weights[name] = weights[name].astype(np.float16).astype(np.float32)
         return weights
+
+    def _swap_averages(self) -> None:
+        for parameter, average in zip(self.trained, self._averages, strict=False):
+            own = parameter.clone()
+            parameter.copy_(average)
+            average.copy_(own)
 
     def _tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint holds, as the live tensors."""

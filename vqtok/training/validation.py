@@ -6,12 +6,15 @@ import numpy as np
 
 from vqtok.models.catalog import name_of
 from vqtok.stats.lpips import Lpips
-from vqtok.stats.quality import compare
-from vqtok.stats.summary import Statistics
+from vqtok.stats.quality import compare, mse, psnr
+from vqtok.stats.summary import Statistics, mean
 from vqtok.stats.usage import CodebookUsage
 from vqtok.tokenizer import Tokenizer
+from vqtok.training.data import centre
+from vqtok.training.monitor import Entry
 
 _LEAST_PSNR_GAIN = 0.02
+_CURVE_SIDE = 256
 
 
 class Validation(NamedTuple):
@@ -40,6 +43,23 @@ def validate(
     sharp = {"psnr_sharp": figures[-1]["psnr"]} if has_dial else {}
     sharp |= {"lpips_sharp": figures[-1]["lpips"]} if lpips else {}
     return Validation(figures[0] | sharp, pairs)
+
+
+def curve_point(
+    tokenizer: Tokenizer, pictures: list[tuple[str, np.ndarray]], lpips: Lpips | None
+) -> Entry:
+    """A few figures on smaller crops, which is cheap enough to repeat during a run."""
+    usage, psnrs, distances = CodebookUsage(tokenizer.codebook_size), [], list[float | None]()
+    for _, pixels in pictures:
+        crop = centre(pixels, _CURVE_SIDE)[None].copy()
+        grid, decoded = tokenizer.round_trip(crop, 0.0)
+        usage.add(grid)
+        psnrs.append(psnr(mse(crop[0], decoded[0])))
+        if lpips:
+            sharp = tokenizer.decode_grids(grid, crop.shape[2], crop.shape[1], 1.0)
+            distances += lpips.compare(crop, sharp)
+    figures = {"psnr": mean(psnrs), "perplexity": 2**usage.entropy, "lpips": mean(distances)}
+    return {f"validation_{key}": value for key, value in figures.items() if value is not None}
 
 
 def has_gained(before: dict[str, Any], after: dict[str, Any]) -> bool:

@@ -16,8 +16,8 @@ from vqtok.jobs.targets import encode_target
 from vqtok.limits import MAX_PIXELS
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import Precision
+from vqtok.runtime.progress import Progress, no_progress
 from vqtok.sources.selection import Names, Selection, listed, table_places
-from vqtok.sources.total import Progress
 from vqtok.storage.inputs import Inputs, input_paths
 from vqtok.storage.locations import PathLike
 from vqtok.storage.lock import owning
@@ -60,7 +60,7 @@ def encode_files(
     device: str = "auto",
     workers: int | None = None,
     distributed: bool = False,
-    on_progress: Progress = lambda done, total: None,
+    on_progress: Progress = no_progress,
 ) -> EncodeResult:
     """What `vqtok encode` does. `metrics` measures all images, none, or (None) a cheap sample.
 

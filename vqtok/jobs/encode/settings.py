@@ -1,6 +1,5 @@
 """The options of an `encode` job, as one object behind the public keywords."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from vqtok.errors import UsageError
 from vqtok.images.options import Filter, ReadOptions
 from vqtok.models.catalog import ModelSpec
 from vqtok.models.file import Precision
+from vqtok.runtime.progress import Progress
 from vqtok.sources.selection import Selection
 from vqtok.storage.locations import Location
 
@@ -48,4 +48,4 @@ class Settings(NamedTuple):
     metrics: bool | None
     device: str
     workers: int | None
-    on_progress: Callable[[int, int], None]
+    on_progress: Progress
