@@ -8,8 +8,13 @@ from torch import Tensor, nn
 
 from vqtok.models.autoencoder import Autoencoder, to_levels, to_unit_range
 from vqtok.models.file import ModelInfo
-from vqtok.overrides import SettingsOverride
+from vqtok.overrides import Change, SettingsOverride
 
+# They report on libraries that vqtok does not use, and on optimisations that were not needed.
+_NOISY_LOGGERS = (
+    "torch.onnx._internal.exporter._registration",
+    "onnxscript.optimizer._constant_folding",
+)
 override_settings = SettingsOverride()
 
 
@@ -57,16 +62,19 @@ def onnx_files(network: Autoencoder, info: ModelInfo, realism: float) -> tuple[b
     )
 
 
+def _silence(change: Change) -> None:
+    for name in _NOISY_LOGGERS:
+        change(logging.getLogger(name), "disabled", True)
+
+
 def _export(
     module: nn.Module, example: Tensor, names: tuple[str, str], about: dict[str, str]
 ) -> bytes:
     sides = ("height", "width") if names[0] == "pixels" else ("rows", "columns")
     axes = {0: "batch", example.ndim - 2: sides[0], example.ndim - 1: sides[1]}
-    # The exporter reports on libraries that vqtok does not use, and on its own deprecations.
-    registry = logging.getLogger("torch.onnx._internal.exporter._registration")
     with (
         warnings.catch_warnings(action="ignore"),
-        override_settings(lambda set: set(registry, "disabled", True)),
+        override_settings(_silence),
     ):
         program = torch.onnx.export(
             module.eval(),
