@@ -68,15 +68,14 @@ def main(photos, out, size=96, steps=800, samples=6):
 
     # One more class stands for pictures without a label, which have -1.
     classes = len(dataset.classes)
-    model = Transformer(vqtok.load(pack, "cpu").codebook, classes + 1, shape[0] * shape[1])
+    tokenizer = vqtok.load(pack, "cpu")
+    model = Transformer(tokenizer.codebook, classes + 1, shape[0] * shape[1])
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps)
     epochs = itertools.repeat(DataLoader(dataset, batch_size=8, shuffle=True))
     losses = []
     for batch in itertools.islice(itertools.chain.from_iterable(epochs), steps):
-        tokens = batch["tokens"].flatten(
-            1
-        )  # (N, h × w), row by row; there is also batch["caption"]
+        tokens = batch["tokens"].flatten(1)  # (N, h × w), row by row
         logits = model.logits(model(batch["label"] % (classes + 1), tokens[:, :-1]))
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
         optimizer.zero_grad()
@@ -88,13 +87,8 @@ def main(photos, out, size=96, steps=800, samples=6):
             print(f"step {len(losses)}: loss {np.mean(losses[-100:]):.2f}")
 
     shown = dataset.classes[:samples]
-    np.save(
-        out / "samples.npy",
-        model.eval().sample(torch.arange(len(shown)).repeat_interleave(samples)),
-    )
-    vqtok.decode_files(
-        out / "samples.npy", out / "sheet.png", model=pack, shape=shape, sheet=True, force=True
-    )
+    tokens = model.eval().sample(torch.arange(len(shown)).repeat_interleave(samples))
+    vqtok.contact_sheet(tokenizer.decode_batch(tokens, shape), samples).save(out / "sheet.png")
     print(f"{out / 'sheet.png'}: {samples} samples each of {', '.join(shown)}")
     return losses
 

@@ -124,15 +124,16 @@ def test_models_lists_the_bundled_ones(cli):
     assert "f8-v2 (default)" in cli.ok("models")
 
 
-def test_help_and_usage_errors_do_not_import_torch():
-    save_photo("a.png")
+def test_help_usage_errors_and_stats_of_a_pack_do_not_import_torch():
+    vqtok.encode_files(save_photo("a.png"), "k", pack=True)
     script = """
 import sys
 from vqtok.cli import main
 cases = {"--help": 0, "train --help": 0, "encode": 2, "encode a.png -o t.txt": 2, "bogus": 2,
          "decode a.png --shape 3": 2, "train a.png --stride 5": 2, "encode a.png --device tpu": 2,
          "encode a.png --background nope": 2, "stats --frame 0": 2, "export --help": 0,
-         "encode a.png --flip": 2, "encode a.png --size 3x": 2, "decode a.png --realism 2": 2}
+         "encode a.png --flip": 2, "encode a.png --size 3x": 2, "decode a.png --realism 2": 2,
+         "stats k": 0, "info k": 0}
 for line, status in cases.items():
     try:
         main(line.split())

@@ -152,7 +152,7 @@ def test_what_cannot_work_is_refused_before_training(crops, changes, parts, caus
 def test_a_network_that_would_not_load_as_it_is_is_not_saved(tiny_run, part, make):
     tokenizer = vqtok.load(tiny_run)
     setattr(tokenizer.network, part, make())
-    with pytest.raises(vqtok.UsageError, match="cannot be saved"):
+    with pytest.raises(vqtok.UsageError, match="be saved as a model"):
         tokenizer.save("m.safetensors")
     assert not files_in(".")
 

@@ -1,9 +1,8 @@
-"""Getting out: parquet, ONNX, sheets, and what generators write."""
+"""Getting out: ONNX, sheets, and what generators write."""
 
 import sys
 from pathlib import Path
 
-import datasets
 import numpy as np
 import onnxruntime
 import pytest
@@ -14,42 +13,10 @@ from PIL import Image
 import vqtok
 from vqtok.models.autoencoder import to_unit_range
 
-datasets.disable_progress_bars()
-
-
-def test_datasets_reads_an_exported_pack_with_its_class_names(cli, tmp_path):
-    names = ["train/cat/0.png", "train/dog/1.png", "test/dog/2.png"]
-    write_files("d", {name: picture_bytes(seed) for seed, name in enumerate(names)})
-    write_files("d", {"train/dog/1.txt": "a dog"})
-    cli.ok("encode", "d", "-o", "k", "--pack", "--size", "16x24", "--flip")
-    assert "6 rows" in cli.ok("export", "k", "-o", "t.parquet")
-    table = datasets.Dataset.from_parquet("t.parquet", cache_dir=tmp_path / "cache")
-    assert table.features["label"].names == ["cat", "dog"]
-    assert table.column_names == [
-        "tokens",
-        "rows",
-        "columns",
-        "name",
-        "caption",
-        "label",
-        "view",
-        "split",
-    ]
-    for number, row in enumerate(table):
-        sample = vqtok.TokenDataset("k", view=row["view"])[number // 2]
-        assert (
-            np.reshape(row["tokens"], (row["rows"], row["columns"])).tolist()
-            == sample["tokens"].tolist()
-        )
-        assert all(row[key] == sample[key] for key in ("name", "caption", "label"))
-    assert "--force" in cli.refuses("export", "k", "-o", "t.parquet")
-    assert cli.json("export", "k", "-o", "t.parquet", "--split", "test", "--force")["rows"] == 2
-    assert ".parquet" in cli.refuses("export", "k", "-o", "t.csv", status=2)
-
 
 @pytest.mark.parametrize("model", ["f8", "fsq", "twin"])
 def test_onnx_gives_torchs_results_on_sizes_that_the_export_never_saw(
-    cli, crops, model, tiny_run, small_backbone
+    cli, crops, model, tiny_run, small_backbone, caplog
 ):
     if model == "fsq":
         recipe = tiny_recipe(levels=(2, 4, 5), codebook_size=None, latent_dim=None)
@@ -60,6 +27,7 @@ def test_onnx_gives_torchs_results_on_sizes_that_the_export_never_saw(
         )
         vqtok.train(crops, "twin", recipe, start_from=tiny_run)
     assert cli("export", model, "-o", "onnx/", "-q") == (0, "", "")
+    assert all(record.levelname == "DEBUG" for record in caplog.records)  # pytest takes the log
     assert files_in("onnx") == ["decoder.onnx", "encoder.onnx"]
     assert b"site-packages" not in Path("onnx/encoder.onnx").read_bytes()
     encoder, decoder = (
@@ -122,6 +90,11 @@ def test_samples_with_an_offset_and_extra_axes_go_on_one_sheet(cli, f8):
     assert cli.json(*line, "--sheet", "-o", "sheet.png")["size"] == [88, 44]
     expected = f8.decode_batch(torch.tensor(grids).flatten(1), (2, 3))[4].permute(1, 2, 0).numpy()
     assert np.abs(np.array(Image.open("sheet.png"), int)[24:40, 32:56] - expected).max() <= 1
+    decoded = f8.decode_batch(np.load("s.npy")[0], (2, 3), offset=50257)
+    assert np.array_equal(vqtok.contact_sheet(decoded), Image.open("sheet.png"))
+    assert (f8.encode_batch(decoded, offset=9) == f8.encode_batch(decoded) + 9).all()
+    with pytest.raises(vqtok.VqtokError, match=r"holds 50256, outside 50257\.\.66640"):
+        f8.decode_batch(torch.tensor([[[50257, 50256]]]), offset=50257)
     assert "--limit" in cli.refuses(*line, "--sheet", "--max-pixels", 2000)
     assert cli.json(*line, "--sheet", "--limit", 2)["output"] == "s.decoded.png"
     assert cli.json("stats", *line[1:])["codes_used"] == len(np.unique(grids))

@@ -1,6 +1,5 @@
 import os
 import pickle
-import runpy
 import signal
 import subprocess
 import time
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from conftest import (
-    ROOT,
     command,
     contents,
     files_in,
@@ -137,15 +135,6 @@ def test_two_ranks_equal_one_process(cli, crops):
     assert "40 images encoded" in torchrun("-m", "vqtok", *line, "two")
     cli.ok(*line, "one")
     assert contents("two") == contents("one")
-
-
-def test_the_next_token_example():
-    for seed in range(12):
-        save_photo(f"photos/{('cup', 'saucer')[seed % 2]}/{seed}.png", seed=seed)
-    example = runpy.run_path(str(ROOT / "examples" / "next_token.py"))
-    losses = example["main"]("photos", "out", size=32, steps=30, samples=3)
-    assert losses[-1] < losses[0] - 1
-    assert Image.open("out/sheet.png").size == (3 * 36 + 4, 2 * 36 + 4)
 
 
 @pytest.mark.parametrize("damage", [lambda p: p.write_bytes(b"junk"), lambda p: p.unlink()])

@@ -18,6 +18,7 @@ def test_every_job_reports_how_much_is_done_of_its_total(crops, tiny):
         (40, lambda **hook: vqtok.encode_files(crops, "k", model=tiny, pack=True, **hook)),
         (40, lambda **hook: vqtok.decode_files("k", "out", **hook)),
         (40, lambda **hook: vqtok.measure(crops, models=tiny, **hook)),
+        (40, lambda **hook: vqtok.export("k", "parquet/", **hook)),
         (10, lambda **hook: vqtok.train(crops, "run", tiny_recipe(), **hook)),
     ]
     for total, job in jobs:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vqtok.errors import UsageError as UsageError
     from vqtok.errors import VqtokError as VqtokError
     from vqtok.images.read import read_image as read_image
+    from vqtok.images.sheet import contact_sheet as contact_sheet
     from vqtok.jobs.decode import decode_files as decode_files
     from vqtok.jobs.encode.job import encode_files as encode_files
     from vqtok.jobs.export import export as export
@@ -40,6 +41,7 @@ _MODULES = {
     "UsageError": "errors",
     "VqtokError": "errors",
     "bundled_models": "models.catalog",
+    "contact_sheet": "images.sheet",
     "decode_files": "jobs.decode",
     "encode_files": "jobs.encode.job",
     "export": "jobs.export",

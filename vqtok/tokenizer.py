@@ -226,11 +226,12 @@ class Tokenizer(nn.Module):
         return Image.fromarray(self.decode_grids(grid[None], *size, realism)[0])
 
     def encode_batch(
-        self, pixels: Tensor, *, value_range: tuple[float, float] | None = None
+        self, pixels: Tensor, *, value_range: tuple[float, float] | None = None, offset: int = 0
     ) -> Tensor:
         """(N, 3, H, W) uint8 -> (N, h, w) int64, on the device that `pixels` is on.
 
         Floats need their `value_range`, such as (0, 1) or (-1, 1), and are rounded to 8 bits.
+        `offset` is added to every token.
         """
         if not isinstance(pixels, Tensor) or pixels.ndim != 4 or pixels.shape[1] != 3:
             raise UsageError(
@@ -240,12 +241,21 @@ class Tokenizer(nn.Module):
         self.check_size("the batch", pixels.shape[3], pixels.shape[2])
         if pixels.dtype != torch.uint8:
             pixels = _round_to_levels(pixels, value_range)
-        return self.backend.encode(pixels.permute(0, 2, 3, 1), self.limits(), self.precision)
+        grids = self.backend.encode(pixels.permute(0, 2, 3, 1), self.limits(), self.precision)
+        return grids + offset if offset else grids
 
     def decode_batch(
-        self, grids: Tensor, shape: tuple[int, int] | None = None, *, realism: float | None = None
+        self,
+        grids: Tensor,
+        shape: tuple[int, int] | None = None,
+        *,
+        offset: int = 0,
+        realism: float | None = None,
     ) -> Tensor:
-        """(N, h, w) integers, or (N, L) with a `shape` -> (N, 3, H, W) uint8 on the same device."""
+        """(N, h, w) integers, or (N, L) with a `shape` -> (N, 3, H, W) uint8 on the same device.
+
+        `offset` is taken off every token first.
+        """
         grids = grids if isinstance(grids, Tensor) else torch.from_numpy(np.array(grids))
         if shape and grids.ndim == 2 and grids.shape[1] == shape[0] * shape[1]:
             grids = grids.reshape(len(grids), *shape)
@@ -255,9 +265,9 @@ class Tokenizer(nn.Module):
                 "decode_batch takes (N, h, w) integers, or (N, h × w) with shape=(h, w), not "
                 f"{grids.dtype} of shape {tuple(grids.shape)}."
             )
-        grids = grids.long()
+        grids = grids.long() - offset
         if not grids.numel() or ((grids < 0) | (grids >= self.codebook_size)).any():
-            check_values("the batch", grids.cpu().numpy(), self.codebook_size)
+            check_values("the batch", grids.cpu().numpy() + offset, self.codebook_size, offset)
         size = grids.shape[2] * self.stride, grids.shape[1] * self.stride
         return self._decode(grids, size, realism).permute(0, 3, 1, 2)
 

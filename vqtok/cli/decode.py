@@ -21,7 +21,7 @@ EXAMPLES = options.examples(
 
 
 def decode(
-    inputs: Annotated[list[str], typer.Argument(help="Token files, folders or packs.")],
+    inputs: Annotated[list[str], typer.Argument(help="Token files, folders, packs or exports.")],
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="An image file, or a folder.")
     ] = None,

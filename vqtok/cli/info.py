@@ -11,7 +11,7 @@ EXAMPLES = options.examples("info pack/", "info img.npy", "info f8 --json")
 
 
 def info(
-    source: Annotated[str, typer.Argument(help="A pack, a token file or folder, or a model.")],
+    source: Annotated[str, typer.Argument(help="A pack, an export, other tokens, or a model.")],
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:

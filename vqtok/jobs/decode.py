@@ -12,7 +12,7 @@ import numpy as np
 
 from vqtok.distributed import ProcessGroup, process_group
 from vqtok.errors import UsageError, VqtokError
-from vqtok.images.sheet import contact_sheet, sheet_size
+from vqtok.images.sheet import draw_sheet, sheet_size
 from vqtok.images.write import Stamp, check_picture_format, write_picture
 from vqtok.jobs.decode_plan import Action, DecodePlan, DecodeTask
 from vqtok.jobs.saving import Saver
@@ -84,7 +84,7 @@ def decode_files(
     folder = plan.target.folder
     with process_group(distributed) as group, owning(folder, group) if folder else nullcontext():
         if sheet:
-            done = group.run_on_main(lambda: _draw_sheet(plan, on_progress, force=force))
+            done = group.run_on_main(lambda: _write_sheet(plan, on_progress, force=force))
         else:
             done = _write_each(plan, group, workers, on_progress, force=force)
     failed = list(plan.failed)
@@ -148,7 +148,7 @@ def _write_each(
     )
 
 
-def _draw_sheet(plan: DecodePlan, on_progress: Progress, *, force: bool) -> _Done:
+def _write_sheet(plan: DecodePlan, on_progress: Progress, *, force: bool) -> _Done:
     tasks: list[DecodeTask] = []
     width = height = 0
     for task in plan.tasks():
@@ -171,9 +171,7 @@ def _draw_sheet(plan: DecodePlan, on_progress: Progress, *, force: bool) -> _Don
             on_progress(number, len(tasks))
             yield pixels
 
-    write_picture(
-        path, contact_sheet(pictures(), len(tasks), width, height), Stamp(), replace=replace
-    )
+    write_picture(path, draw_sheet(pictures(), len(tasks), width, height), Stamp(), replace=replace)
     return _Done(len(tasks), len(tasks), replace, (path, size))
 
 

@@ -153,7 +153,8 @@ class DecodePlan:
             for number, grid in enumerate(stored.batch):
                 path = self._path(stored, number)
                 indices = np.array(grid, np.int64) - offset
-                yield DecodeTask(decoder, size, indices, path, stored.place, stored.origin is None)
+                is_known = stored.origin and stored.origin.source.sha256
+                yield DecodeTask(decoder, size, indices, path, stored.place, not is_known)
 
     def _decoder_for(self, stored: StoredTokens) -> DecodingModel:
         model = self._models.model_for(stored)

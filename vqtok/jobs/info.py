@@ -1,5 +1,6 @@
-"""What a pack, a token folder, a token file or a model is, from its own records."""
+"""What a pack, an export, a token folder, a token file or a model is, from its own records."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files
 from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
+from vqtok.tokens.parquet import ExportFile, ExportRecord, export_files, read_export
 from vqtok.tokens.shard import SHARD_FILE
 
 
@@ -26,6 +28,8 @@ def info(source: PathLike) -> dict[str, Any]:
     record = Collection.read(path) if path.is_dir() else None
     if record and record.layout == "pack":
         return _pack(path)
+    if files := export_files(path):
+        return _export(list(map(read_export, files)))
     if isinstance(path, Url):
         pass  # a model file
     elif path.is_dir():
@@ -82,6 +86,25 @@ def _pack(path: Location) -> dict[str, Any]:
     return facts | _options(index)
 
 
+def _export(files: list[ExportFile]) -> dict[str, Any]:
+    first = files[0]
+    for other in (file for file in files if file.record.model != first.record.model):
+        raise VqtokError(
+            f"{other.path}: has another model than {first.path}. Give each export its own folder."
+        )
+    splits = Counter(split for file in files for split in file.splits())
+    return {
+        "kind": "export",
+        **_made_with(first.record),
+        "images": splits.total(),
+        "rows": sum(file.rows for file in files),
+        "files": len(files),
+        "classes": first.classes,
+        "splits": {split: count for split, count in splits.items() if split},
+        "fields": first.fields,
+    }
+
+
 def _folder(path: Path, record: Collection | None) -> dict[str, Any]:
     first: Collection | TokenInfo | None = record
     tally = Tally()
@@ -126,7 +149,7 @@ def _token_file(path: Path) -> dict[str, Any]:
     }
 
 
-def _made_with(record: Collection | TokenInfo) -> dict[str, Any]:
+def _made_with(record: Collection | TokenInfo | ExportRecord) -> dict[str, Any]:
     return {
         "model": record.model.name,
         "fingerprint": record.model.fingerprint,

@@ -18,6 +18,7 @@ from vqtok.storage.npy import locate_array
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES
+from vqtok.tokens.parquet import export_files
 
 
 def subject_of(paths: Sequence[Location]) -> Subject:
@@ -29,6 +30,8 @@ def subject_of(paths: Sequence[Location]) -> Subject:
 
 
 def _subject(path: Location) -> Subject:
+    if export_files(path):
+        return "tokens"
     if isinstance(path, Url):
         return "tokens" if path.is_dir() and (path / PACK_INDEX).exists() else "images"
     if not path.is_dir():

@@ -84,7 +84,7 @@ def decode_target(
         picture = on_disk(output or on_disk(paths[0]).with_suffix(f".decoded.{format or 'png'}"))
         check_picture_format(picture)
         return DecodeTarget(picture, None, _chosen_suffix(picture, format, "png"))
-    folders = [path for path in paths if path.is_dir()]
+    folders = [path for path in paths if path.is_dir() or path.suffix.lower() == ".parquet"]
     if output is None and folders:
         raise UsageError(
             f"{folders[0]}: its pictures need a folder. Name one, as in `output='out/'`."

@@ -18,6 +18,7 @@ from vqtok.tokens.collection import MODEL_FILE, Collection
 from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files
 from vqtok.tokens.info import ModelName
+from vqtok.tokens.parquet import export_files, export_folder, read_export
 from vqtok.tokens.stored import StoredTokens
 
 DEFAULT_MODEL = "f8"
@@ -107,7 +108,9 @@ def model_of(
 
 
 def recorded_model(path: Location) -> ModelName | None:
-    """The model of a pack, token folder or token file. None if `path` is none of those."""
+    """The model of a pack, export, token folder or token file. None if it is none of those."""
+    if files := export_files(path):
+        return read_export(files[0]).record.model
     if isinstance(path, Url):
         return index.model if (index := Collection.read(path)) else None
     if path.is_dir():
@@ -175,7 +178,7 @@ def _candidates(spec: ModelSpec) -> list[Model]:
         return [_published(str(spec))]
     if isinstance(path := located(spec), Url):
         if wanted := recorded_model(path):
-            return model_of(path, wanted, pack=path)
+            return model_of(path, wanted, pack=export_folder(path))
         if not path.is_file():
             raise VqtokError(f"{path}: is neither a model file nor a pack. Check the URL.")
         return [local_copy(path)]
@@ -205,7 +208,7 @@ def _candidates(spec: ModelSpec) -> list[Model]:
             kept = sorted(path.glob("model-*.safetensors"), key=os.path.getmtime, reverse=True)
             return [path / MODEL_FILE, *kept]
         if wanted := recorded_model(path):
-            return model_of(spec, wanted)
+            return model_of(spec, wanted, pack=export_folder(path))
         if path.is_file() and path.suffix.lower() != ".npy":
             return [path]
         if (path / "checkpoint.safetensors").exists():

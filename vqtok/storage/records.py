@@ -26,6 +26,7 @@ INTEGER_DTYPES = {f"{k.upper()}{8 * size}": f"<{k}{size}" for k in "iu" for size
 _KINDS = {
     "tokens": ("a token file", "Give it to decode or stats as an input."),
     "model": ("a model", "Name it with `model`."),
+    "export": ("an export", "Give it to decode."),
     "checkpoint": ("a training checkpoint", "Continue it by training with `resume=True`."),
     "shard": ("one shard of a pack", "Give the pack's folder."),
     "unit": ("the manifest of a part of a pack", "Give the pack's folder."),

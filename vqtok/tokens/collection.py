@@ -81,6 +81,11 @@ class Collection(Record):
     def split_names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*(SPLITS if self.has_hashed_splits else ()), *self.splits)))
 
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        """Version 1 did not list its fields, and knew only these."""
+        return self.fields if self.inputs or self.places else ("cls", "json", "txt")
+
     def save(self, folder: Path) -> None:
         """As a token folder's record."""
         write_bytes(folder / FOLDER_RECORD, self.to_json().encode(), durable=True)

@@ -10,7 +10,6 @@ from torch.utils.data import Dataset
 from vqtok.errors import UsageError
 from vqtok.storage.locations import PathLike
 from vqtok.tokens.captions import caption_in, captions_in
-from vqtok.tokens.collection import Collection
 from vqtok.tokens.file import Tokens
 from vqtok.tokens.info import Encoded
 from vqtok.tokens.pack import Packs, pack_locations
@@ -50,7 +49,7 @@ class TokenDataset(Dataset[Item]):
             raise UsageError(
                 f"view={view}: the pack has none. Choose one from 0 to {self.views - 1}."
             )
-        names = (name for index in indexes for name in _field_names(index))
+        names = (name for index in indexes for name in index.field_names)
         self._fields = dict.fromkeys(names, "") if fields else None
 
     def __len__(self) -> int:
@@ -85,8 +84,3 @@ class TokenDataset(Dataset[Item]):
         if self.view is None and len(encoded.grids) > 1:
             return encoded.grids[int(torch.randint(len(encoded.grids), (), device="cpu"))]
         return encoded.grids[self.view or 0]
-
-
-def _field_names(index: Collection) -> tuple[str, ...]:
-    """Version 1 did not list its fields, and knew only these."""
-    return index.fields if index.inputs or index.places else ("cls", "json", "txt")

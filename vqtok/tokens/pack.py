@@ -4,6 +4,7 @@ import operator
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import accumulate
 from typing import Any
 
@@ -37,7 +38,7 @@ class Pack:
             raise VqtokError(
                 f"{folder}: the pack is unfinished. Run the same encode job again, without `part`."
             )
-        self.folder, self.index, self._in_order = folder, index, in_order
+        self.folder, self.index, self.in_order = folder, index, in_order
         self.split = split and split_named(split)
         for file in sorted({entry.file for entry in index.shards} - files_in(folder).keys()):
             raise damaged(folder, f"{file} is missing")
@@ -85,7 +86,7 @@ class Pack:
         """With the rows that are in the split."""
         if number not in self._shards:
             entry, hashed = self.index.shards[number], self.index.has_hashed_splits
-            shard = Shard(self.folder / entry.file, in_order=self._in_order)
+            shard = Shard(self.folder / entry.file, in_order=self.in_order)
             rows: np.ndarray | range = range(len(shard))
             if self.split:
                 rows = np.flatnonzero(
@@ -134,6 +135,13 @@ class Packs:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def of_split(self, split: str) -> "Packs":
+        """Empty if they have no such split."""
+        other = copy(self)
+        other.packs = [Pack(pack.folder, split, in_order=pack.in_order) for pack in self.packs]
+        other._starts = [0, *accumulate(map(len, other.packs))]
+        return other
 
     def read(self, position: int) -> tuple[Encoded, int]:
         """With its label among all the classes."""

@@ -1,4 +1,4 @@
-"""Tokens wherever they are stored: in files, folder trees or packs."""
+"""Tokens wherever they are stored: in files, folder trees, packs or exports."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,15 @@ import numpy as np
 
 from vqtok.errors import UsageError, VqtokError
 from vqtok.limits import MAX_PIXELS
-from vqtok.storage.inputs import input_names, walk
+from vqtok.storage.inputs import Folder, input_names, walk
 from vqtok.storage.locations import Location
-from vqtok.storage.names import kind_of, suffix_of
+from vqtok.storage.names import kind_of, stem_of, suffix_of
 from vqtok.storage.remote import Url
-from vqtok.tokens.collection import FOLDER_RECORD, PACK_INDEX
+from vqtok.tokens.collection import FOLDER_RECORD, MODEL_FILE, PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES, as_grids, read_sidecar, read_token_file, sidecar_path
 from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
+from vqtok.tokens.parquet import DATA_FOLDER, export_files, export_folder, read_export
 from vqtok.tokens.splits import of_split, split_named
 
 
@@ -34,7 +35,7 @@ class StoredTokens(NamedTuple):
     place: str  # where a user would look for it
     grids: np.ndarray  # (h, w), or (N, h, w) for a bare batch or a sample's views
     info: TokenInfo | None
-    pack: Location | None = None
+    pack: Location | None = None  # or export, which may hold its model
     sidecar: TokenInfo | None = None  # what a token folder recorded about a bare grid
 
     @property
@@ -56,11 +57,13 @@ def find_tokens(
     paths: Sequence[Location], options: GridOptions, passed_over: Counter[str]
 ) -> Iterator[StoredTokens | VqtokError]:
     """What is unreadable is yielded as its error, so that a job can name it and go on."""
-    found = False
+    found, exported = False, Counter[int]()
     for name, path in _token_paths(paths, passed_over):
         found = True
         if isinstance(path, VqtokError):
             yield path
+        elif path.suffix.lower() == ".parquet" and not path.is_dir():
+            yield from _export_tokens(path, name, options, exported)
         elif isinstance(path, Url) or path.is_dir():
             yield from _pack_tokens(Pack(path, options.split, in_order=True), name, options)
         else:
@@ -79,29 +82,41 @@ def find_tokens(
     if not found:
         raise VqtokError(
             f"{', '.join(map(str, paths))}: no token files found. "
-            "Give .npy or .safetensors files, folders of them, or a pack."
+            "Give .npy or .safetensors files, folders of them, a pack or an export."
         )
 
 
 def _token_paths(
     paths: Sequence[Location], passed_over: Counter[str]
 ) -> Iterator[tuple[str, Location | VqtokError]]:
-    """Each token file with its name, and each pack's folder with the prefix of its names."""
+    """Each token file with its name, and each pack or parquet file with the prefix of its names."""
     for path, name in zip(paths, input_names(paths), strict=True):
+        prefix = "" if len(paths) == 1 else f"{name}/"
+        if path.suffix.lower() == ".parquet" and not path.is_dir():
+            yield "", path
+            continue
         if isinstance(path, Url):
-            if not (path / PACK_INDEX).exists():
-                raise UsageError(f"{path}: is not a pack. Copy other tokens to a disk first.")
-            yield "" if len(paths) == 1 else f"{name}/", path
+            if not (parts := [path] if (path / PACK_INDEX).exists() else export_files(path)):
+                raise UsageError(
+                    f"{path}: is not a pack or an export. Copy other tokens to a disk first."
+                )
+            yield from ((prefix, part) for part in parts)
             continue
         if not path.is_dir():
             yield name, path
             continue
-        for folder in walk(path, "" if len(paths) == 1 else f"{name}/"):
+        for folder in walk(path, prefix):
             if folder.problem:
                 yield folder.prefix, VqtokError(folder.problem)
             if PACK_INDEX in folder.files:
                 yield folder.prefix, Path(folder.path)
                 continue
+            if files := _export_in(folder):
+                yield from ((folder.prefix, file) for file in files)
+                folder.folders[:] = (name for name in folder.folders if name != DATA_FOLDER)
+                folder.files[:] = (
+                    f for f in folder.files if f != MODEL_FILE and suffix_of(f) != ".parquet"
+                )
             hidden = set(folder.hidden) - {FOLDER_RECORD}
             for file in folder.files:
                 if suffix_of(file) not in TOKEN_SUFFIXES:
@@ -111,6 +126,12 @@ def _token_paths(
                     hidden.discard(sidecar_path(Path(file)).name)
                 yield folder.prefix + file, Path(folder.path, file)
             passed_over.update(["hidden"] * len(hidden))
+
+
+def _export_in(folder: Folder) -> list[Location]:
+    if DATA_FOLDER in folder.folders or ".parquet" in map(suffix_of, folder.files):
+        return export_files(Path(folder.path))
+    return []
 
 
 def _file_tokens(path: Path, name: str, options: GridOptions) -> StoredTokens:
@@ -141,6 +162,26 @@ def _pack_tokens(
         yield StoredTokens(
             prefix + name, place, grids[0] if len(grids) == 1 else grids, info, pack.folder
         )
+
+
+def _export_tokens(
+    path: Location, prefix: str, options: GridOptions, seen: Counter[int]
+) -> Iterator[StoredTokens | VqtokError]:
+    """Samples of several packs may share a name, and the later ones are numbered."""
+    try:
+        folder = export_folder(path)
+        for grids, info in read_export(path).samples(options.max_pixels):
+            if options.split and info.split != split_named(options.split):
+                continue
+            _refuse_options(path, info.grid_shape, options)
+            name = prefix + (info.source.name or "unnamed")
+            place = f"{path}/{info.source.name}"
+            seen[hash(name)] += 1
+            if (count := seen[hash(name)]) > 1:
+                name = f"{stem_of(name)}~{count}{suffix_of(name)}"
+            yield StoredTokens(name, place, grids[0] if len(grids) == 1 else grids, info, folder)
+    except VqtokError as error:
+        yield error
 
 
 def _refuse_options(place: object, shape: tuple[int, ...], options: GridOptions) -> None:

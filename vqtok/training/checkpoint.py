@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from vqtok.errors import VqtokError, damaged, reading
-from vqtok.images.sheet import contact_sheet
+from vqtok.images.sheet import draw_sheet
 from vqtok.images.write import Stamp, write_picture
 from vqtok.models.file import StoredModel
 from vqtok.stats.log import LOG_FILE, read_log
@@ -118,7 +118,7 @@ class RunFolder:
         side = min(_SAMPLE_SIDE, max(max(original.shape[:2]) for original, _ in pairs))
         zoom = _SAMPLE_SIDE // side
         patches = [centre(x, side).repeat(zoom, 0).repeat(zoom, 1) for pair in pairs for x in pair]
-        sheet = contact_sheet(patches, len(patches), side * zoom, side * zoom, columns=4)
+        sheet = draw_sheet(patches, len(patches), side * zoom, side * zoom, columns=4)
         write_picture(self.samples, sheet, Stamp())
 
 
