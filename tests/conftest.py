@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 import tarfile
@@ -176,6 +177,13 @@ def zero_first_tokens(pack, byte_count):
 
 def files_in(folder):
     return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
+
+
+def assert_one_line(error):
+    """It names a place, and has a cause and a way out."""
+    text = str(error)
+    assert len(text.splitlines()) == 1 and len(text) < 2000, text
+    assert re.fullmatch(r"(?s).+?: .+\.", text), text
 
 
 def command(*arguments):

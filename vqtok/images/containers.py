@@ -60,10 +60,10 @@ def without_metadata(data: bytes) -> Unwrapped | None:
     return None
 
 
-def jpeg_endings(data: bytes) -> tuple[bytes, bytes] | None:
-    """A JPEG without an end marker, ended in two ways that differ wherever pixels are missing.
+def jpeg_endings(data: bytes) -> list[bytes]:
+    """Endings for a JPEG without an end marker, whose pictures differ if any pixel is missing.
 
-    None if whole scans are missing, which neither ending would show.
+    The first is the marker alone. There are none if whole scans are missing, which none would show.
     """
     components = 0
     exact: set[tuple[int, int]] = set()
@@ -76,11 +76,11 @@ def jpeg_endings(data: bytes) -> tuple[bytes, bytes] | None:
         elif marker == 0xDA and len(body) > 5 and body[-1] % 16 == 0:
             exact |= {(c, k) for c in body[1:-3:2] for k in range(body[-3], body[-2] + 1)}
     if not components or len(exact) < 64 * components:
-        return None
-    data = data.removesuffix(b"\xff")
-    noise = bytes(range(37, 165))
-    restarts = b"".join(bytes((0xFF, 0xD0 + number)) + noise for number in range(8))
-    return data + _JPEG_END, data + noise + restarts + _JPEG_END
+        return []
+    # Noise of one kind often decodes as the last block's end, as the marker alone does.
+    noises = [bytes((first + 37 * n) % 255 for n in range(128)) for first in range(14, 255, 16)]
+    restarts = [bytes((0xFF, 0xD0 + number)) for number in range(8)]
+    return [_JPEG_END, *(noise.join([b"", *restarts, _JPEG_END]) for noise in noises)]
 
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -132,12 +133,14 @@ def _read_bytes(data: bytes, options: ReadOptions, name: object, seed: str) -> P
     try:
         return _read_file(data, options, name, seed)
     except OSError:
-        endings = data.startswith(containers.JPEG_SIGNATURE) and containers.jpeg_endings(data)
-        if not endings or open_image(endings[0], name).tobytes() != (
-            open_image(endings[1], name).tobytes()
-        ):
+        endings = (
+            containers.jpeg_endings(data) if data.startswith(containers.JPEG_SIGNATURE) else []
+        )
+        data = data.removesuffix(b"\xff")
+        pictures = (open_image(data + ending, name).tobytes() for ending in endings)
+        if not endings or any(first != second for first, second in pairwise(pictures)):
             raise
-        return _read_file(endings[0], options, name, seed)
+        return _read_file(data + endings[0], options, name, seed)
 
 
 def _read_file(data: bytes, options: ReadOptions, name: object, seed: str) -> Picture:

@@ -35,7 +35,10 @@ class _Header(tarfile.TarInfo):
     def _proc_member(self, tar: tarfile.TarFile) -> Any:
         if self.type in _EXTENDED_HEADERS and self.size > MAX_TEXT_BYTES:
             raise ValueError("a header is over the limit of 1 MiB")
-        return super()._proc_member(tar)  # type: ignore[misc]
+        member = super()._proc_member(tar) if self.size >= 0 else self  # type: ignore[misc]
+        if member.size < 0:  # tarfile would step back, and list the same members for ever
+            raise ValueError("a member has a negative size")
+        return member
 
 
 def plain_index(path: str) -> Index | None:
