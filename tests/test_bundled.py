@@ -48,13 +48,17 @@ def test_flat_black_grey_and_white_come_back_to_the_edges(name):
 
 @pytest.mark.parametrize("info", vqtok.bundled_models(), ids=NAMES)
 def test_each_models_recipes_give_its_network(info):
-    base = None
+    base, steps = None, []
     for path in sorted((ROOT / "models").glob(f"{info.name}-stage*.toml")):
         recipe = vqtok.Recipe.read(path).resolved(base)
-        base = recipe.architecture()
+        base, steps = recipe.architecture(), [*steps, recipe.steps]
     assert base == info.config
-    recorded = vqtok.Recipe.of(info.training.get("recipe", {})).given()
-    assert all(getattr(recipe, key) in (value, None) for key, value in recorded.items())
+    if info.name.endswith("-v2"):  # the prototype that trained them recorded no recipe
+        assert steps == info.training["stage_steps"]
+        return
+    recorded = vqtok.Recipe.of(info.training["recipe"]).given()
+    chosen = {key: value for key, value in recorded.items() if getattr(recipe, key) is not None}
+    assert len(chosen) > 25 and chosen == {key: getattr(recipe, key) for key in chosen}
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the Kodak images")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import TINY, photo, write_tiny_recipe
+from conftest import TINY, assert_one_line, photo, write_tiny_recipe
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,7 +25,7 @@ def reads_or_refuses():
     try:
         yield
     except vqtok.VqtokError as error:
-        assert str(error)
+        assert_one_line(error)
 
 
 @st.composite

@@ -64,8 +64,10 @@ def test_alternating_shapes_are_batched_across_the_stream():
     assert sizes == [4] * 4
 
 
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs OpenMP")
 def test_threads_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
-    both, before = threading.Barrier(2, timeout=30), torch.get_num_threads()
+    both, before = threading.Barrier(2, timeout=30), 4
+    torch.set_num_threads(before)  # with the suite's one thread, every share would be alike
 
     def work(batch):
         if batch[0] in (4, 5):
@@ -74,7 +76,7 @@ def test_threads_work_side_by_side_and_leave_the_hosts_threads_as_they_were():
 
     sizes = [*[1] * 6, 3]  # the last is too large to share the cores
     found = in_batches(range(7), lambda n: (n, sizes[n]), lambda b: lambda: work(b), limits(1, 2))
-    whole, share = (True, before), (False, max(1, before // 2))
+    whole, share = (True, before), (False, 2)
     assert [result for _, result in found] == [*[whole] * 4, share, share, whole]
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == before
