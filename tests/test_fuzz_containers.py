@@ -71,10 +71,12 @@ def pixels_or_none(data):
 @pytest.mark.parametrize("kind", PICTURES)
 def test_a_damaged_picture_raises_nothing_but_our_errors(kind):
     rng, whole = random.Random(0), tagged_picture(kind)
-    for _ in range(CASES):
-        data = damaged(whole, rng)
+    cases = [damaged(whole, rng) for _ in range(CASES)]
+    for data in cases:
         pixels_or_none(data)
-        # Directly too, since the reader would report a slip of ours as the file's damage.
+    # Directly too, since the reader would report a slip of ours as the file's damage. That is
+    # quick enough to give every length field a zero as well.
+    for data in cases + [whole[:at] + bytes(2) + whole[at + 2 :] for at in range(len(whole))]:
         with suppress(UndefinedColour):
             containers.unwrap_png(data)
         containers.without_metadata(data)

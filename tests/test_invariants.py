@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 from conftest import meanings, picture_bytes, tar_bytes, write_files, zip_bytes
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -297,5 +297,6 @@ class Jobs(RuleBasedStateMachine):
     ("options", "examples"), [({}, 15), ({"bare": True}, 15), ({"pack": True}, 40)], ids=str
 )
 def test_no_stored_sample_is_ever_lost(tiny, options, examples):
-    limits = settings(max_examples=examples, stateful_step_count=20)
+    # Shrinking a failure would take minutes.
+    limits = settings(max_examples=examples, stateful_step_count=20, phases=[Phase.generate])
     run_state_machine_as_test(lambda: Jobs(tiny, options), settings=limits)
