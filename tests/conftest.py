@@ -17,6 +17,7 @@ from PIL import Image
 
 import vqtok
 from vqtok.cli import main
+from vqtok.sources import read_ahead
 from vqtok.stats.lpips import STAGES, Lpips
 from vqtok.storage.records import locate_tensors
 
@@ -99,6 +100,10 @@ def zip_bytes(members):
 def pictures_at(*names):
     """A different picture under each name."""
     return {name: picture_bytes(zlib.crc32(name.encode())) for name in names}
+
+
+def numbered(count, first=0, folder=""):
+    return pictures_at(*(f"{folder}{n:03}.png" for n in range(first, first + count)))
 
 
 def meanings(pack):
@@ -300,3 +305,15 @@ def pack(tiny):
 def small_backbone(monkeypatch):
     for user in ("vqtok.jobs.scoring", "vqtok.training.job"):
         monkeypatch.setattr(f"{user}.load_lpips", small_lpips)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The names of the samples whose bytes were read."""
+    found, read = [], read_ahead._read
+    monkeypatch.setattr(
+        read_ahead,
+        "_read",
+        lambda request, *rest: found.append(request.sample.name) or read(request, *rest),
+    )
+    return found
