@@ -265,6 +265,7 @@ def test_one_command_starts_a_run_and_survives_a_requeue_with_its_tensorboard(cl
     line = ("train", crops, "--config", recipe, "--resume", "--log", "tensorboard")
     assert "no checkpoint, so a run starts" in interrupt(signal.SIGTERM, *line)[1]
     assert 0 < checkpoint_step("run") < 160
+    time.sleep(1)  # TensorBoard orders its files by the second in which they began
     finished = cli.json(*line)
     assert cli.json(*line) == finished and finished["steps"] == 160
     log, events = read_log(Path("run/metrics.jsonl")), EventAccumulator("run/tensorboard").Reload()

@@ -14,7 +14,7 @@ from vqtok.training.data import centre
 from vqtok.training.monitor import Entry
 
 _LEAST_PSNR_GAIN = 0.02
-_CURVE_SIDE = 256
+_LPIPS_SIDE = 256  # during a run, since VGG costs far more than the model
 
 
 class Validation(NamedTuple):
@@ -48,16 +48,15 @@ def validate(
 def curve_point(
     tokenizer: Tokenizer, pictures: list[tuple[str, np.ndarray]], lpips: Lpips | None
 ) -> Entry:
-    """A few figures on smaller crops, which is cheap enough to repeat during a run."""
+    """Only a few of `validate`'s figures, which is cheap enough to repeat during a run."""
     usage, psnrs, distances = CodebookUsage(tokenizer.codebook_size), [], list[float | None]()
     for _, pixels in pictures:
-        crop = centre(pixels, _CURVE_SIDE)[None].copy()
-        grid, decoded = tokenizer.round_trip(crop, 0.0)
+        grid, decoded = tokenizer.round_trip(pixels[None], 0.0)
         usage.add(grid)
-        psnrs.append(psnr(mse(crop[0], decoded[0])))
+        psnrs.append(psnr(mse(pixels, decoded[0])))
         if lpips:
-            sharp = tokenizer.decode_grids(grid, crop.shape[2], crop.shape[1], 1.0)
-            distances += lpips.compare(crop, sharp)
+            crop = centre(pixels, _LPIPS_SIDE)[None].copy()
+            distances += lpips.compare(crop, tokenizer.round_trip(crop, 1.0)[1])
     figures = {"psnr": mean(psnrs), "perplexity": 2**usage.entropy, "lpips": mean(distances)}
     return {f"validation_{key}": value for key, value in figures.items() if value is not None}
 
