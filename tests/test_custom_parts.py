@@ -103,7 +103,8 @@ def test_an_estimator_decides_the_gradient(crops):
         return vqtok.train(crops, name, recipe or tiny_recipe(), **parts).fingerprint
 
     assert fingerprint("a", estimator=Scaled(1)) == fingerprint("b")
-    assert fingerprint("c", estimator=Scaled(0.1)) != vqtok.load("b").fingerprint
+    exec(manuals_example(), names := {})
+    assert fingerprint("c", estimator=names["Damped"]()) != vqtok.load("b").fingerprint
     assert fingerprint("d", estimator=Rotation()) == fingerprint(
         "e", tiny_recipe(gradient="rotation")
     )
