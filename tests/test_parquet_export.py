@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -113,6 +115,21 @@ def test_an_export_decodes_describes_itself_and_names_its_model(cli, split_pack,
         assert cli.json("stats", source)["code_counts"] == figures["code_counts"]
     assert cli.json("stats", "e", "--split", "val")["images"] == 1
     assert vqtok.load("e").fingerprint == tiny.fingerprint
+
+
+def test_a_missing_or_damaged_file_is_named(cli, split_pack, monkeypatch):
+    cli.ok("export", "k", "-o", "e/", "--shard-size", 4)
+    Path("e/data/train-00001-of-00003.parquet").unlink()
+    Path("e/data/train-00002-of-00003.parquet").write_bytes(b"junk")
+    status, _, err = cli("decode", "e/data", "-o", "out")
+    assert (status, len(files_in("out"))) == (1, 5)
+    assert (
+        "00001-of-00003.parquet: is missing" in err and "00002-of-00003.parquet: the file is" in err
+    )
+    Path("e/data/train-00002-of-00003.parquet").unlink()
+    assert vqtok.info("e")["missing_files"] == 2
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "'parquet' extra" in cli.refuses("decode", "e", "-o", "other")
 
 
 def test_views_and_packs_with_equal_names_come_back_apart(cli):

@@ -142,6 +142,11 @@ def test_a_pack_on_s3_goes_through_every_command(s3, bucket, cli, tiny_run):
     cli.ok("export", pack, "-o", f"{bucket}/t.parquet")
     assert pq.read_table(f"{bucket[5:]}/t.parquet", filesystem=s3).num_rows == 3
     assert "--force" in cli.refuses("export", pack, "-o", f"{bucket}/t.parquet")
+    cli.ok("export", pack, "-o", f"{bucket}/e/", "--shard-size", 1)
+    cli.ok("export", pack, "-o", f"{bucket}/e/", "--force")
+    assert cli.json("decode", f"{bucket}/e", "-o", "again")["decoded"] == 3
+    assert contents("again") == contents("out") and vqtok.info(f"{bucket}/e")["images"] == 3
+    assert cli.json("stats", f"{bucket}/t.parquet", "-m", f"{bucket}/e")["images"] == 3
     loader = DataLoader(vqtok.TokenDataset(pack), num_workers=1, multiprocessing_context="spawn")
     assert len(list(loader)) == 3
     assert vqtok.train(f"{bucket}/*.tar", "run", tiny_recipe(steps=1)).images == 2

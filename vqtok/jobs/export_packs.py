@@ -21,10 +21,12 @@ from vqtok.tokens.parquet import (
     ExportFile,
     ExportRecord,
     parquet_files,
+    part_name,
     write_parquet,
 )
 from vqtok.tokens.splits import split_named
 
+_MOST_FILES = 99_999  # their names have five digits
 _FILE_TOKENS = 1 << 27  # about 250 MB
 # A stream has work for as many workers as it has files, so a split that is not tiny gets several.
 _STREAM_FILES, _FEWEST_SAMPLES = 8, 500
@@ -78,7 +80,7 @@ class PackExport:
             for name, packs in splits.items():
                 count, samples = _file_count(packs, shard_size), self._samples(packs)
                 for number in range(count):
-                    files.append(folder / DATA_FOLDER / f"{name}-{number:05}-of-{count:05}.parquet")
+                    files.append(folder / DATA_FOLDER / part_name(name, number, count))
                     share = len(packs) * (number + 1) // count - len(packs) * number // count
                     partial = stack.enter_context(staged(files[-1], replace=True))
                     rows[name] += write_parquet(partial, columns, islice(samples, share))
@@ -150,7 +152,9 @@ class PackExport:
 
 def _file_count(packs: Packs, shard_size: int | None) -> int:
     if shard_size:
-        return math.ceil(len(packs) / shard_size)
+        if (count := math.ceil(len(packs) / shard_size)) > _MOST_FILES:
+            raise UsageError(f"That would be over {_MOST_FILES:,} files. Raise `shard_size`.")
+        return count
     tokens = sum(
         int(pack.shapes().prod(1).sum()) * pack.index.preprocessing.views for pack in packs.packs
     )

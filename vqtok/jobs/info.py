@@ -18,7 +18,7 @@ from vqtok.tokens.file import TOKEN_SUFFIXES, read_sidecar, read_token_file
 from vqtok.tokens.folder import described_files
 from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
-from vqtok.tokens.parquet import ExportFile, ExportRecord, export_files, read_export
+from vqtok.tokens.parquet import ExportFile, ExportRecord, export_files, missing_files, read_export
 from vqtok.tokens.shard import SHARD_FILE
 
 
@@ -29,7 +29,7 @@ def info(source: PathLike) -> dict[str, Any]:
     if record and record.layout == "pack":
         return _pack(path)
     if files := export_files(path):
-        return _export(list(map(read_export, files)))
+        return _export(list(map(read_export, files)), is_folder=path.is_dir())
     if isinstance(path, Url):
         pass  # a model file
     elif path.is_dir():
@@ -86,8 +86,9 @@ def _pack(path: Location) -> dict[str, Any]:
     return facts | _options(index)
 
 
-def _export(files: list[ExportFile]) -> dict[str, Any]:
+def _export(files: list[ExportFile], *, is_folder: bool) -> dict[str, Any]:
     first = files[0]
+    missing = list(missing_files([file.path for file in files])) if is_folder else []
     for other in (file for file in files if file.record.model != first.record.model):
         raise VqtokError(
             f"{other.path}: has another model than {first.path}. Give each export its own folder."
@@ -99,6 +100,7 @@ def _export(files: list[ExportFile]) -> dict[str, Any]:
         "images": splits.total(),
         "rows": sum(file.rows for file in files),
         "files": len(files),
+        "missing_files": len(missing) or None,
         "classes": first.classes,
         "splits": {split: count for split, count in splits.items() if split},
         "fields": first.fields,

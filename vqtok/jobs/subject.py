@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,9 @@ def subject_of(paths: Sequence[Location]) -> Subject:
 
 
 def _subject(path: Location) -> Subject:
-    if export_files(path):
-        return "tokens"
+    with suppress(VqtokError):  # an unreadable parquet file is named when it is read
+        if export_files(path):
+            return "tokens"
     if isinstance(path, Url):
         return "tokens" if path.is_dir() and (path / PACK_INDEX).exists() else "images"
     if not path.is_dir():

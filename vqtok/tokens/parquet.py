@@ -1,8 +1,9 @@
 """Exports: tokens as parquet files, with a row for each view of each sample."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from vqtok.storage.names import is_hidden, suffix_of
 from vqtok.storage.records import Record
 from vqtok.storage.remote import RemoteFile, Url
 from vqtok.tokens.captions import caption_in
+from vqtok.tokens.collection import Collection
 from vqtok.tokens.file import check_grid
 from vqtok.tokens.info import Encoded, SourceImage, TokenInfo
 from vqtok.tokens.shard import Shared
@@ -28,6 +30,7 @@ _COLUMNS = {
     "split": "string",
     **dict.fromkeys(("width", "height"), "int32"),
 }
+_PART = re.compile(r"(.+)-\d{5}-of-(\d{5})\.parquet")
 _GROUP_TOKENS, _GROUP_ROWS = 1 << 22, 1 << 14
 _READ_ROWS = 256
 
@@ -198,23 +201,34 @@ def parquet_files(folder: Location) -> list[Location]:
     return [folder / n for n in sorted(names) if suffix_of(n) == ".parquet" and not is_hidden(n)]
 
 
+def part_name(split: str, number: int, count: int) -> str:
+    return f"{split}-{number:05}-of-{count:05}.parquet"
+
+
 def export_files(path: Location) -> list[Location]:
     """The files of the export that `path` is, whether a file or a folder. Empty if it is none."""
     if path.is_dir():
-        files = parquet_files(path / DATA_FOLDER) or parquet_files(path)
+        found = parquet_files(path / DATA_FOLDER) or parquet_files(path)
+        files = [file for file in found if _PART.fullmatch(file.name)]
     else:
         files = [path] if path.suffix.lower() == ".parquet" and path.exists() else []
-    for file in files[:2]:  # so that one damaged file is named, and does not hide the rest
-        with suppress(VqtokError):
-            return files if ExportFile.read(file) else []
-    return []
+    return files if files and ExportFile.read(files[0]) else []
+
+
+def missing_files(files: Sequence[Location]) -> Iterator[VqtokError]:
+    """Those that the names of an export's files promise."""
+    parts = filter(None, (_PART.fullmatch(file.name) for file in files))
+    promised = {(part[1], int(part[2])) for part in parts}
+    names = {part_name(split, n, count) for split, count in promised for n in range(count)}
+    for name in sorted(names - {file.name for file in files}):
+        yield VqtokError(f"{files[0].parent / name}: is missing. Copy or export it again.")
 
 
 def export_folder(path: Location) -> Location:
-    """The export that a file is part of, which may hold its model. Otherwise `path` itself."""
-    parent = path.parent if isinstance(path, Url) else path.absolute().parent
-    is_part = parent.name == DATA_FOLDER and path.suffix.lower() == ".parquet"
-    return parent.parent if is_part else path
+    """The export that `path` is part of, which may hold its model. Otherwise `path` itself."""
+    whole = path if isinstance(path, Url) else path.absolute()
+    data = whole.parent if _PART.fullmatch(whole.name) else whole
+    return data.parent if data.name == DATA_FOLDER and not Collection.read(data) else path
 
 
 def read_export(path: Location) -> ExportFile:

@@ -17,7 +17,13 @@ from vqtok.tokens.collection import FOLDER_RECORD, MODEL_FILE, PACK_INDEX
 from vqtok.tokens.file import TOKEN_SUFFIXES, as_grids, read_sidecar, read_token_file, sidecar_path
 from vqtok.tokens.info import TokenInfo
 from vqtok.tokens.pack import Pack
-from vqtok.tokens.parquet import DATA_FOLDER, export_files, export_folder, read_export
+from vqtok.tokens.parquet import (
+    DATA_FOLDER,
+    export_files,
+    export_folder,
+    missing_files,
+    read_export,
+)
 from vqtok.tokens.splits import of_split, split_named
 
 
@@ -100,7 +106,7 @@ def _token_paths(
                 raise UsageError(
                     f"{path}: is not a pack or an export. Copy other tokens to a disk first."
                 )
-            yield from ((prefix, part) for part in parts)
+            yield from ((prefix, part) for part in (*missing_files(parts), *parts))
             continue
         if not path.is_dir():
             yield name, path
@@ -112,7 +118,7 @@ def _token_paths(
                 yield folder.prefix, Path(folder.path)
                 continue
             if files := _export_in(folder):
-                yield from ((folder.prefix, file) for file in files)
+                yield from ((folder.prefix, file) for file in (*missing_files(files), *files))
                 folder.folders[:] = (name for name in folder.folders if name != DATA_FOLDER)
                 folder.files[:] = (
                     f for f in folder.files if f != MODEL_FILE and suffix_of(f) != ".parquet"
