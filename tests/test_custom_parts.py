@@ -47,6 +47,29 @@ class Projecting(VectorQuantizer):
         return super().indices_of(latents @ self.projection)
 
 
+class Biased(VectorQuantizer):
+    """It shuns the codes that it has used."""
+
+    def __init__(self, used):
+        super().__init__(32, 4, update=LossUpdate())
+        self.register_buffer("used", used)
+
+    def indices_of(self, latents):
+        indices = ((latents[..., None, :] - self.codebook).norm(dim=-1) + self.used * 9).argmin(-1)
+        self.used[indices.flatten()[0]] += self.training
+        return indices
+
+
+class Noisy(VectorQuantizer):
+    def __init__(self, codebook_loss=0.0):
+        super().__init__(32, 4, update=EMAUpdate(32))
+        self.codebook_loss = codebook_loss
+
+    def forward(self, latents):
+        noisy = latents + 0.1 * torch.randn_like(latents) if self.training else latents
+        return super().forward(noisy)._replace(codebook_loss=self.codebook_loss)
+
+
 def manuals_example():
     """The classes that docs/quantizers.md shows."""
     page = (ROOT / "docs" / "quantizers.md").read_text("utf-8")
@@ -98,6 +121,35 @@ torch.save(quantizer.codes_of(torch.arange(32)), os.environ["RANK"])
     assert torch.load("0").equal(vqtok.load("run").codebook)
 
 
+def test_random_draws_follow_the_recipes_seed_and_leave_the_hosts_generator_alone(crops):
+    def fingerprint(name, hosts_seed, **changes):
+        before = torch.manual_seed(hosts_seed).get_state()
+        result = vqtok.train(crops, name, tiny_recipe(**changes), quantizer=Noisy())
+        assert torch.get_rng_state().equal(before)
+        return result.fingerprint
+
+    assert fingerprint("a", 1) == fingerprint("b", 2) != fingerprint("c", 1, seed=1)
+
+
+def test_what_only_training_shows_stops_the_run_at_its_first_validation(crops):
+    steps, quantizer = [], Biased(torch.zeros(32, dtype=torch.int64))
+    with pytest.raises(vqtok.UsageError, match="could not be saved"):
+        vqtok.train(
+            crops,
+            "run",
+            tiny_recipe(steps=250),
+            quantizer=quantizer,
+            on_progress=lambda *call: steps.append(call),
+        )
+    assert len(steps) < 25
+
+
+@pytest.mark.parametrize(("factor", "count"), [(0, 1), (1, 0)])
+def test_a_part_that_passes_no_gradient_is_warned_of(crops, caplog, factor, count):
+    vqtok.train(crops, "run", tiny_recipe(), estimator=Scaled(factor))
+    assert caplog.text.count("No gradient passes") == count
+
+
 def test_an_estimator_decides_the_gradient(crops):
     def fingerprint(name, recipe=None, **parts):
         return vqtok.train(crops, name, recipe or tiny_recipe(), **parts).fingerprint
@@ -129,9 +181,13 @@ def test_the_quantizer_decides_the_models_config(crops, make, settings):
         ({}, {"quantizer": nn.Linear(4, 4)}, "is not a vqtok.nn.Quantizer"),
         ({}, {"quantizer": vqtok.nn.Quantizer()}, "It needs size"),
         ({}, {"estimator": Scaled}, "Pass an instance"),
-        ({}, {"quantizer": FiniteScalarQuantizer([3, 4])}, "differs from your quantizer's 12"),
+        ({}, {"quantizer": FiniteScalarQuantizer([3, 4])}, "contradicts your quantizer"),
         (FREE | {"gamma": 1.0}, {"quantizer": FiniteScalarQuantizer([3, 4])}, "has no meaning"),
         ({"gradient": "rotation"}, {"estimator": Scaled(1)}, "Leave it out"),
+        ({}, {"quantizer": Biased(torch.zeros(32))}, "could not be saved as a model"),
+        ({"quantizer": "lfq"}, {"estimator": Scaled(1)}, "take no estimator"),
+        ({}, {"quantizer": Noisy(torch.zeros(2))}, "not single numbers"),
+        (FREE, {"quantizer": Noisy(), "start_from": "f4-v1"}, "Noisy: has codebook_size = 32"),
         ({"quantizer": "custom"}, {}, "needs its module"),
     ],
 )

@@ -61,6 +61,8 @@ def _matches(quantizer: Quantizer) -> Iterator[Settings]:
     noise = torch.randn(2, 8, 32, dim, generator=generator, device="cpu").to(device)
     latents = codes.mean(0) + codes.std(0) * noise
     indices, result = quantizer.indices_of(latents), quantizer(latents)
+    if result.loss.ndim or result.latents.shape != latents.shape:
+        raise ValueError("its losses are not single numbers, or its latents have another shape")
     for settings, stock in _built_in(quantizer, codes):
         if (
             (stock.to(device).indices_of(latents) == indices).float().mean() >= _LEAST_AGREEMENT

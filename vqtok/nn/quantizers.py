@@ -19,13 +19,13 @@ class Quantized(NamedTuple):
     codes: Tensor  # (..., d): q in value, with the estimator's gradient
     indices: Tensor  # (...), int64
     latents: Tensor  # (..., d): z as it was compared with the codes, detached
-    codebook_loss: Tensor  # β‖q − sg[z]‖², mean over elements; for LFQ, its entropy term
-    commitment_loss: Tensor  # γ‖z − sg[q]‖², mean over elements
+    codebook_loss: Tensor | float = 0.0  # β‖q − sg[z]‖², as a mean; for LFQ, its entropy term
+    commitment_loss: Tensor | float = 0.0  # γ‖z − sg[q]‖², as a mean
     revived: Tensor | int = 0  # how many codes this batch replaced
 
     @property
     def loss(self) -> Tensor:
-        return self.codebook_loss + self.commitment_loss
+        return self.codes.new_zeros(()) + self.codebook_loss + self.commitment_loss
 
 
 class Quantizer(nn.Module):

@@ -38,6 +38,7 @@ from vqtok.training.tensorboard import tensorboard_log
 from vqtok.training.validation import curve_point, has_gained, validate
 
 _DEFAULT_REALISM = 0.5
+_logger = logging.getLogger("vqtok")
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def train(
     distributed: bool = False,
     on_progress: Progress = no_progress,
     on_log: Callable[[Entry], None] = lambda entry: None,
-    on_warning: Callable[[str], None] = lambda message: None,
+    on_warning: Callable[[str], None] = _logger.warning,
 ) -> TrainingResult | None:
     """Train a tokenizer into the folder `output`. Ranks other than the first return None.
 
@@ -110,12 +111,12 @@ def train(
             network = base.native_network("fine-tuning with `start_from`") if base else None
             if base and base.info.config.has_dial and recipe.realism is None:
                 recipe = recipe.override(realism=base.realism)
+            if network:
+                custom.check_fits(recipe, network.config)
             recipe = recipe.resolved(network.config if network else None)
             run.check_replaceable() if force else run.check_unused()
             if resume and group.is_main:
-                logging.getLogger("vqtok").warning(
-                    "%s has no checkpoint, so a run starts.", run.path
-                )
+                _logger.warning("%s has no checkpoint, so a run starts.", run.path)
         lpips = None
         if recipe.objective == "realism":
             lpips = load_lpips("The realism objective").to(target)
@@ -157,16 +158,19 @@ def train(
         logs = [run.append_log, on_log]
         if log and group.is_main:
             logs.append(stack.enter_context(tensorboard_log(run.tensorboard, saved.step)))
-        hooks = Hooks(
-            lambda: curve_point(_as_tokenizer(learner), data.validation, lpips),
-            on_progress,
-            logs,
-            on_warning,
-        )
+
+        def validate_now() -> Entry:
+            if quantizer is not None:  # training may have shown what the first test could not
+                check_storable(learner.network, str(run.path))
+            return curve_point(_as_tokenizer(learner), data.validation, lpips)
+
+        hooks = Hooks(validate_now, on_progress, logs, on_warning)
         end = run_steps(learner, data, run, saved.model_copy(update={"recipe": settings}), hooks)
         for problems in group.all_gather(list(inventory.skipped)):
             for problem in problems:
                 inventory.skip(problem)
+        if quantizer is not None:
+            check_storable(learner.network, str(run.path))
         return _finish(learner, data, inventory, lpips, run, end) if group.is_main else None
 
 
@@ -189,8 +193,6 @@ def _finish(
     recipe, config, weights = learner.recipe, learner.network.config, learner.model_weights()
     name = recipe.name or run.path.resolve().name
     realism = _DEFAULT_REALISM * config.has_dial if recipe.realism is None else recipe.realism
-    if end.custom_parts:
-        check_storable(learner.network, name)
     tokenizer = _as_tokenizer(learner)
     figures, pairs = validate(tokenizer, data.validation, lpips)
     training = {

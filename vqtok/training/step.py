@@ -46,7 +46,8 @@ class Learner:
         on_warning: Callable[[str], None] = lambda message: None,
         custom: CustomParts | None = None,
     ) -> None:
-        custom = custom or CustomParts()
+        self._custom = custom = custom or CustomParts()
+        self._on_warning, self._checks_gradient = on_warning, bool(custom.names())
         self.recipe, self.device, self.group = recipe, device, group
         self.dtype = building.compute_dtype(recipe, device)
         generator = torch.Generator().manual_seed(recipe.seed)
@@ -87,7 +88,8 @@ class Learner:
             draws = range(-(-_KMEANS_LATENTS_PER_CODE * quantizer.size // tokens))
             with self._autocast():
                 latents = [self.network.encoder(data.batch(0, draw)) for draw in draws]
-            quantizer.start_from(torch.cat(latents))
+            with self._custom.seeded(self.device, self.recipe.seed):
+                quantizer.start_from(torch.cat(latents))
         elif isinstance(quantizer.update, EMAUpdate):
             quantizer.update.counts.fill_(tokens / quantizer.size / (1 - quantizer.update.decay))
 
@@ -106,7 +108,8 @@ class Learner:
             # The discriminators learn alone at first, and are then faded in.
             if step > warmup / 2 and step % max(1, warmup // 3) == 0:
                 self._balance(self.objective, pixels, min(1, step / warmup - 0.5))
-        self._replay(pixels)
+        with self._custom.seeded(self.device, recipe.seed, self.group.rank, step):
+            self._replay(pixels)
         self._steps += 1
         if isinstance(self.optimizer, Soap):
             self.optimizer.update_preconditioner(step + 1)
@@ -117,9 +120,12 @@ class Learner:
             with without_autocast(self.device):
                 quantized = self.network.quantizer(latents)
             verdict = self._judge(self.network.decoder, quantized.codes, pixels)
+        if self._checks_gradient:
+            self._check_gradient(latents, quantized.codes)
+        zero = self._rate.new_zeros(())  # a quantizer may give plain numbers
         terms = verdict.losses | {
-            "codebook_loss": quantized.codebook_loss,
-            "commitment_loss": quantized.commitment_loss,
+            "codebook_loss": zero + quantized.codebook_loss,
+            "commitment_loss": zero + quantized.commitment_loss,
         }
         loss = torch.stack(list(terms.values())).sum()
         for parameter in (*self.trained, *self.critics):
@@ -137,12 +143,23 @@ class Learner:
                 "code_norm": codes.norm(dim=-1).mean(),
                 "latent_norm": latents.norm(dim=-1).mean(),
                 "learning_rate": self._rate,
-                "revived": loss.new_zeros(()) + quantized.revived,
+                "revived": zero + quantized.revived,
             }
             self._names = list(figures)
             self._sums[: len(figures)] += torch.stack(list(figures.values()))
             indices = quantized.indices.flatten()
             self._counts.index_add_(0, indices, torch.ones_like(indices))
+
+    def _check_gradient(self, latents: Tensor, codes: Tensor) -> None:
+        self._checks_gradient, gradient = False, None
+        if codes.requires_grad:
+            size = codes.square().sum() + codes.sum()
+            (gradient,) = torch.autograd.grad(size, latents, retain_graph=True, allow_unused=True)
+        if self.group.is_main and (gradient is None or not gradient.any()):
+            self._on_warning(
+                "No gradient passes from the codes to the latents, so the encoder cannot learn to "
+                "reconstruct. The usual remedy is latents + (codes - latents).detach()."
+            )
 
     def _update(self) -> Tensor:
         """Move the weights along their gradients, and return the network's gradient norm."""
