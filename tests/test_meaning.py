@@ -178,7 +178,7 @@ def test_the_summary_shows_the_layout_and_what_lacks_labels(cli):
     write_files("d", {"val/val_annotations.txt": "0.png\tcat"})
     summary = cli.ok("encode", "d", "-o", "k", "--pack")
     assert "{split}/{label}/*" in summary and "no labels in validation" in summary
-    assert "val_annotations.txt; join annotations with --table" in summary
+    assert "val_annotations.txt; if it holds annotations, pass --table" in summary
     assert "--layout" in cli.ok("encode", "d/val", "-o", "t")
 
 

@@ -114,6 +114,10 @@ def test_an_export_decodes_describes_itself_and_names_its_model(cli, split_pack,
         )
         assert cli.json("stats", source)["code_counts"] == figures["code_counts"]
     assert cli.json("stats", "e", "--split", "val")["images"] == 1
+    assert cli.json("decode", "e", "-o", "val/", "--split", "val")["images"] == 1
+    assert "no tokens of the split" in cli.refuses(
+        "decode", "e", "-o", "x/", "--split", "x", status=2
+    )
     assert vqtok.load("e").fingerprint == tiny.fingerprint
 
 

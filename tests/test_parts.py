@@ -49,10 +49,10 @@ def test_parts_and_a_finish_give_what_one_job_gives(pack, reads, kind):
     options = {"shard_size": 2, "workers": 0}
     shares = [pack(part=(n, 3), **options).encoded for n in (2, 0)]
     assert kind == "tgz" or all(5 <= share <= 15 for share in shares)
-    progress = vqtok.info("k")["uncommitted"]["images"] if sum(shares) else 0
+    progress = vqtok.info("k")["done_so_far"]["images"] if sum(shares) else 0
     assert progress == len(reads) == sum(shares)
     shares.append(pack(part=(1, 3), **options).encoded)
-    assert vqtok.info("k")["uncommitted"]["percent_of_input"] == 100
+    assert vqtok.info("k")["done_so_far"]["percent_of_bytes"] == 100
     with pytest.raises(vqtok.VqtokError, match="unfinished"):
         vqtok.TokenDataset("k")
     assert pack(part=(1, 3), **options).encoded == 0
@@ -60,6 +60,12 @@ def test_parts_and_a_finish_give_what_one_job_gives(pack, reads, kind):
     assert (sum(shares), result.images, len(reads)) == (30, 30, 30)
     pack(output="one", **options)
     assert contents("k") == contents("one")
+
+
+def test_a_part_without_work_says_so(cli):
+    write_files("d", numbered(3))
+    assert "lower --shard-size" in cli.ok("encode", "d", "-o", "k", "--pack", "--part", "0/3")
+    assert "no such model, file or folder" in cli.refuses("info", "k")
 
 
 def test_a_finish_does_what_the_parts_left_or_saw_differently(pack):

@@ -37,7 +37,9 @@ def encode(
     ] = None,
     bare: Annotated[bool, typer.Option("--bare", help="Write the grid alone.")] = False,
     pack: Annotated[bool, typer.Option("--pack", help="Write shards, not a file each.")] = False,
-    shard_size: Annotated[int | None, typer.Option(help="Images in a shard, about (1000).")] = None,
+    shard_size: Annotated[
+        int | None, typer.Option(help="Images in a shard, and in a unit of work for --part (1000).")
+    ] = None,
     part: Annotated[
         str | None, typer.Option(metavar="I/N", help="Do one share of a pack, counted from 0.")
     ] = None,

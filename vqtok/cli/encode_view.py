@@ -44,6 +44,8 @@ def show(result: "EncodeResult", frame: int) -> None:
         say(f"  {counted(result.tokens, 'token')}, {rate}{codes}{quality}")
     _show_left_out(result)
     if result.part and not result.dry_run:
+        if not (result.images or result.failed):
+            say("  no work falls to this part; a lower --shard-size divides a small input further")
         say("  to finish the pack, run the same command without --part")
     if result.examples:
         say("  for example:")
@@ -75,7 +77,8 @@ def _show_meaning(result: "EncodeResult") -> None:
     stored = f"; stored with them: {listed(result.stored, 16)}" if result.stored else ""
     say(f"  {', '.join(parts)}{stored}")
     if result.classes:
-        say(f"  classes: {named(result.classes)}")
+        # A part's classes get their numbers only when the pack is finished.
+        say(f"  classes: {named(sorted(result.classes) if result.part else result.classes)}")
     if result.splits:
         lacking = result.unlabelled_splits
         unlabelled = f"; no labels in {named(lacking)}" if lacking and result.labelled else ""
@@ -103,7 +106,7 @@ def _show_left_out(result: "EncodeResult") -> None:
         options = "--fields or --store-json" if "json" in result.left_out else "--fields"
         say(f"  fields left out: {named(result.left_out, 12)}; store them with {options}")
     if result.unread:
-        say(f"  not read: {named(result.unread, 8)}; join annotations with --table")
+        say(f"  not read: {named(result.unread, 8)}; if it holds annotations, pass --table")
     show_inputs(result.passed_over, result.picture_fields)
     for note in result.notes[:3]:
         say(f"  {note}")

@@ -64,6 +64,7 @@ def decode_files(
     shape: tuple[int, int] | None = None,
     offset: int = 0,
     sheet: bool = False,
+    split: str | None = None,
     limit: int | None = None,
     max_pixels: int = MAX_PIXELS,
     force: bool = False,
@@ -76,7 +77,7 @@ def decode_files(
     check_realism(realism)
     if limit is not None and limit < 1:
         raise UsageError("`limit` must be at least 1.")
-    options = GridOptions(shape and (shape[0], shape[1]), offset, max_pixels)
+    options = GridOptions(shape and (shape[0], shape[1]), offset, max_pixels, split)
     began, paths = time.monotonic(), input_paths(inputs)
     plan = DecodePlan(
         paths, options, model, precision, realism, device, limit, output, format, sheet=sheet

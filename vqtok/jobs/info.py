@@ -9,6 +9,7 @@ from vqtok.jobs.encode.plan import PackFolder
 from vqtok.jobs.tally import Tally
 from vqtok.models.catalog import find_model, info_of
 from vqtok.sources.annotation import Annotation
+from vqtok.stats.log import LOG_FILE
 from vqtok.storage.locations import Location, PathLike, located
 from vqtok.storage.records import kind_of_file
 from vqtok.storage.remote import Url
@@ -33,7 +34,7 @@ def info(source: PathLike) -> dict[str, Any]:
     if isinstance(path, Url):
         pass  # a model file
     elif path.is_dir():
-        if record or not (path / MODEL_FILE).exists():
+        if record or not any((path / name).exists() for name in (MODEL_FILE, LOG_FILE)):
             return _folder(path, record)
     elif path.suffix.lower() in TOKEN_SUFFIXES and kind_of_file(path) != "model":
         return _token_file(path)
@@ -48,6 +49,7 @@ def info(source: PathLike) -> dict[str, Any]:
         "fingerprint": model.fingerprint,
         "stride": model.config.stride,
         "codebook_size": model.config.codebook_size,
+        "filter": model.filter,
         "realism": model.realism if model.config.has_dial else None,
         "bytes": file.stat().st_size if isinstance(file, Path) else None,
         "validation": model.validation,
@@ -76,10 +78,10 @@ def _pack(path: Location) -> dict[str, Any]:
         }
     if (pending := folder.pending()) or not index.finished:
         tally = Tally.of(manifest.tally for manifest in pending)
-        facts["uncommitted"] = {
+        facts["done_so_far"] = {
             "images": tally.images,
             "failed": len(tally.failed),
-            "percent_of_input": min(
+            "percent_of_bytes": min(
                 100, round(100 * sum(m.share for m in pending if not m.try_again))
             ),
         }

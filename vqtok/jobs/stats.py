@@ -166,10 +166,6 @@ def _count_tokens(
         for number, grid in enumerate(stored.batch):
             name = stored.name if stored.grids.ndim == 2 else f"{stored.name}/{number:06}"
             statistics.add(name, size, grid[None].astype("i8") - options.offset)
-    if options.split and not (groups or failed):
-        raise UsageError(
-            f"{result.inputs[0]}: has no tokens of the split {options.split}. Correct `split`."
-        )
     result.measured = list(groups.values())
     result.failed, result.passed_over = list(failed), dict(passed_over)
 

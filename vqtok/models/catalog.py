@@ -215,7 +215,7 @@ def _candidates(spec: ModelSpec) -> list[Model]:
             raise VqtokError(
                 f"{spec}: holds no finished model. Finish it by training with `resume=True`."
             )
-        problem = "does not name one model" if path.exists() else "no such model"
+        problem = "does not name one model" if path.exists() else "no such model, file or folder"
     families = ", ".join(dict.fromkeys(p.stem.partition("-")[0] for p in bundled()))
     raise VqtokError(
         f"{spec}: {problem}. Use {families} or another name from `vqtok models`, a model file, a "

@@ -234,8 +234,8 @@ def export_folder(path: Location) -> Location:
 def read_export(path: Location) -> ExportFile:
     if (file := ExportFile.read(path)) is None:
         raise VqtokError(
-            f"{path}: does not record a model, so it is no export of vqtok's. Export its pack "
-            "again, or save its tokens as a .npy array."
+            f"{path}: does not record a model, as vqtok's own exports do. Export its pack again, "
+            "or give its tokens to Tokenizer.decode_batch."
         )
     return file
 

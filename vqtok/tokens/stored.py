@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,18 @@ def find_tokens(
     paths: Sequence[Location], options: GridOptions, passed_over: Counter[str]
 ) -> Iterator[StoredTokens | VqtokError]:
     """What is unreadable is yielded as its error, so that a job can name it and go on."""
+    stored = _all_tokens(paths, options, passed_over)
+    if first := next(stored, None):
+        yield from chain([first], stored)
+    elif options.split:
+        raise UsageError(
+            f"{paths[0]}: has no tokens of the split {options.split}. Correct `split`."
+        )
+
+
+def _all_tokens(
+    paths: Sequence[Location], options: GridOptions, passed_over: Counter[str]
+) -> Iterator[StoredTokens | VqtokError]:
     found, exported = False, Counter[int]()
     for name, path in _token_paths(paths, passed_over):
         found = True

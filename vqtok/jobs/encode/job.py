@@ -85,10 +85,10 @@ def encode_files(
     target = encode_target(
         paths, output, format, options, shard_size, bare=bare, pack=pack, dry_run=dry_run
     )
-    if (part and not pack) or ((append or prune) and not target.folder):
-        raise UsageError(
-            "`part` is for packs, and `append` and `prune` for packs and token folders."
-        )
+    if part and not pack:
+        raise UsageError("`part` is for packs. Add `pack=True`.")
+    if (append or prune) and not target.folder:
+        raise UsageError("`append` and `prune` are for a folder or a pack. Name one with `output`.")
     if limit and distributed:
         raise UsageError("`limit` is for a trial in one process. Leave it out under torchrun.")
     settings = Settings(
