@@ -222,7 +222,7 @@ def test_a_pack_goes_through_every_command(cli, request, kind):
     for line in (
         ("decode", "pack", "-o", "other", "--realism", 1, *named),
         ("train", "photos", "-o", "run", "--from", model),
-        ("export", model, "-o", "onnx/"),
+        ("export", "pack/model.safetensors" if model == "pack" else model, "-o", "onnx/"),
     ):
         cli.refuses(*line, status=2)
 

@@ -118,7 +118,7 @@ def _buckets(shapes: np.ndarray) -> list[np.ndarray]:
 
 
 def _calling_wrapper() -> Any:
-    """Accelerate's wrapper, if that is who called the sampler's method.
+    """Accelerate's wrapper, if it is the caller of the sampler's method.
 
     `prepare` wraps a batch sampler without telling it. Whether Accelerate is loaded would not do,
     since a program may leave its loader unprepared.

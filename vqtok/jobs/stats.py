@@ -130,7 +130,7 @@ def measure(
                 score_images(result, result.scan, scoring, group)
     if result.failed and not any(statistics.rows for statistics in result.measured):
         first, *rest = result.failed
-        raise VqtokError(f"{first} The other {len(rest):,} failed too." if rest else first)
+        raise VqtokError(f"{first} (The other {len(rest):,} failed too.)" if rest else first)
     for name, statistics in zip(column_names(result.measured), result.measured, strict=True):
         statistics.model = statistics.model.model_copy(update={"name": name})
     return result

@@ -133,9 +133,8 @@ def _token_paths(
             if files := _export_in(folder):
                 yield from ((folder.prefix, file) for file in (*missing_files(files), *files))
                 folder.folders[:] = (name for name in folder.folders if name != DATA_FOLDER)
-                folder.files[:] = (
-                    f for f in folder.files if f != MODEL_FILE and suffix_of(f) != ".parquet"
-                )
+                taken = {MODEL_FILE, *(file.name for file in files)}
+                folder.files[:] = (name for name in folder.files if name not in taken)
             hidden = set(folder.hidden) - {FOLDER_RECORD}
             for file in folder.files:
                 if suffix_of(file) not in TOKEN_SUFFIXES:
