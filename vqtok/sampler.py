@@ -54,7 +54,8 @@ class BucketSampler(Sampler[list[int]]):
     @property
     def batch_size(self) -> int | None:
         """Told a size, Accelerate would drop the short batches that end the buckets."""
-        if _calling_wrapper() is not None:
+        if (wrapper := _calling_wrapper()) is not None:
+            wrapper.even_batches = False  # ours are even, and older versions refuse it with no size
             return None
         size = _BatchSize(self._batch_size)
         size.sampler = self
