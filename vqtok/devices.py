@@ -1,6 +1,7 @@
 """Choosing the device to work on, and counting the cores that we may use."""
 
 import os
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from vqtok.distributed import is_launched
@@ -45,3 +46,11 @@ def usable_cores() -> int:
 
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if is_launched() else 1
     return max(1, cpu_count() // ranks)
+
+
+def device_of(module: "torch.nn.Module") -> "torch.device":
+    """The CPU for one without tensors."""
+    import torch
+
+    tensors = chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Callable
 from copy import copy
-from itertools import chain
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -14,6 +13,7 @@ from PIL import Image
 from pydantic import ValidationError
 from torch import Tensor, nn
 
+from vqtok.devices import device_of
 from vqtok.errors import UsageError, VqtokError, damaged, first_problem
 from vqtok.images.options import Filter, ReadOptions, Size
 from vqtok.images.read import ImageLike, Picture, content_of, digest_of, read_picture
@@ -158,8 +158,7 @@ class Tokenizer(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        tensors = chain(self.network.parameters(), self.network.buffers())
-        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+        return device_of(self.network)
 
     @property
     def codebook(self) -> Tensor:

@@ -9,7 +9,7 @@ from functools import cache
 import typer
 
 _KEYWORD = re.compile(r"`(\w+)(?:=([^`]+))?`")
-_SHORT_FLAGS = {"model": "-m", "models": "-m", "output": "-o"}
+_SHORT_FLAGS = {"model": "-m", "output": "-o"}
 
 
 def with_flags(message: str) -> str:

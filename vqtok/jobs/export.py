@@ -1,9 +1,7 @@
 """Packs as parquet, or a model as ONNX."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from vqtok.errors import UsageError, require_extra
 from vqtok.jobs.export_packs import PackExport
@@ -12,10 +10,11 @@ from vqtok.models.catalog import ModelSpec, recorded_model
 from vqtok.models.file import check_realism
 from vqtok.runtime.progress import Progress, no_progress
 from vqtok.sources.selection import Names, listed
-from vqtok.storage.inputs import Inputs, input_paths
+from vqtok.storage.inputs import Inputs, as_list, input_paths
 from vqtok.storage.locations import Location, PathLike, check_new, expanded, settled, write
 from vqtok.storage.lock import owning
 from vqtok.storage.remote import Url
+from vqtok.tokens.parquet import is_parquet
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,8 @@ def export(
 ) -> ExportResult:
     """What `vqtok export` does: packs to parquet files, or a model to a folder of ONNX files."""
     path = settled(output)
-    sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
-    is_file = path.suffix.lower() == ".parquet" and not path.is_dir()
+    sources = as_list(source)
+    is_file = is_parquet(path)
     is_folder = str(output).endswith(("/", "\\")) or path.is_dir() or not path.suffix
     if not (is_file or is_folder):
         raise UsageError(
@@ -62,7 +61,7 @@ def export(
     if realism is not None:
         raise UsageError("`realism` is for a decoder, not for tokens. Leave it out.")
     require_extra("parquet", f"{path}: parquet", "pyarrow")
-    job = PackExport(input_paths(cast(Inputs, sources)), split, listed(fields, ","), on_progress)
+    job = PackExport(input_paths(sources), split, listed(fields, ","), on_progress)
     model = job.columns.record.model.name
     if is_file:
         replaced = check_new(path, force=force)

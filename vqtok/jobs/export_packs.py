@@ -17,11 +17,11 @@ from vqtok.tokens.info import Encoded
 from vqtok.tokens.pack import Packs
 from vqtok.tokens.parquet import (
     DATA_FOLDER,
-    Columns,
+    ExportColumns,
     ExportFile,
     ExportRecord,
     parquet_files,
-    part_name,
+    split_file_name,
     write_parquet,
 )
 from vqtok.tokens.splits import split_named
@@ -52,8 +52,8 @@ class PackExport:
                 "Correct `fields`, or encode again with it."
             )
         others = [name for name in stored if name != "txt"]  # which is the caption
-        self.columns = Columns(
-            ExportRecord(**{key: getattr(indexes[0], key) for key in ExportRecord.model_fields}),
+        self.columns = ExportColumns(
+            ExportRecord.of(indexes[0]),
             self._packs.classes,
             has_views=any(index.preprocessing.views > 1 for index in indexes),
             has_splits=any(index.splits for index in indexes),
@@ -80,7 +80,7 @@ class PackExport:
             for name, packs in splits.items():
                 count, samples = _file_count(packs, shard_size), self._samples(packs)
                 for number in range(count):
-                    files.append(folder / DATA_FOLDER / part_name(name, number, count))
+                    files.append(folder / DATA_FOLDER / split_file_name(name, number, count))
                     share = len(packs) * (number + 1) // count - len(packs) * number // count
                     partial = stack.enter_context(staged(files[-1], replace=True))
                     rows[name] += write_parquet(partial, columns, islice(samples, share))
@@ -126,7 +126,7 @@ class PackExport:
         return None if there else own
 
     def _replaced_files(
-        self, folder: Location, columns: Columns, splits: list[str], *, force: bool
+        self, folder: Location, columns: ExportColumns, splits: list[str], *, force: bool
     ) -> list[Location]:
         """A file that stays is read along with the new ones, so it must fit them."""
         old = []

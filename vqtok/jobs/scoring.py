@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from vqtok.distributed import ProcessGroup
 from vqtok.errors import VqtokError
-from vqtok.images.write import Stamp, is_named_as_ours, read_stamp
+from vqtok.images.write import Stamp, read_stamp
 from vqtok.jobs.pipeline import Pipeline, ReadSample
 from vqtok.jobs.saving import Saver
 from vqtok.jobs.tally import Tally
@@ -23,6 +23,7 @@ from vqtok.models.probe import choose_device
 from vqtok.runtime.batching import BatchLimits, concatenated
 from vqtok.runtime.progress import Progress
 from vqtok.runtime.workers import Workers
+from vqtok.sources.read_ahead import is_our_file
 from vqtok.sources.reader import Visit
 from vqtok.sources.sample import Account, Sample
 from vqtok.sources.scan import Scan
@@ -87,7 +88,9 @@ def score_images(result: Measurement, scan: Scan, scoring: Scoring, group: Proce
     ]
     for folder, name in zip(scoring.against, input_names(scoring.against), strict=True):
         result.counterparts[name] = others = Counterparts(folder, result.options)
-        others.check(filter(_is_original, islice(scan.samples(Visit(Account())), scoring.limit)))
+        others.check(
+            filterfalse(is_our_file, islice(scan.samples(Visit(Account())), scoring.limit))
+        )
         measured.append(Statistics(ModelName(name=name, fingerprint="")))
     lpips = load_lpips("`lpips`").to(device) if scoring.lpips else None
 
@@ -180,10 +183,6 @@ def _realisms_for(info: ModelInfo, asked: Sequence[float]) -> list[float]:
     if not info.config.has_dial and 0 in asked:
         return [0.0]
     return [*dict.fromkeys(map(info.realism_for, asked))] or [info.realism]
-
-
-def _is_original(sample: Sample) -> bool:
-    return not (sample.may_be_ours and (read_stamp(sample.place) or is_named_as_ours(sample.place)))
 
 
 def _pooled(shares: Sequence[Statistics], order: Iterable[int]) -> Statistics:

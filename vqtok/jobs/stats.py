@@ -1,8 +1,7 @@
 """Measuring models on images, or reading the figures of tokens, a model or a run."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -21,9 +20,8 @@ from vqtok.stats.log import LOG_FILE, read_log
 from vqtok.stats.measurement import Measurement, column_names
 from vqtok.stats.summary import Statistics
 from vqtok.stats.usage import CodebookUsage
-from vqtok.storage.inputs import Inputs, input_names, input_paths
+from vqtok.storage.inputs import Inputs, as_list, input_names, input_paths
 from vqtok.storage.locations import PathLike, identity, on_disk
-from vqtok.storage.remote import Url
 from vqtok.tokens.collection import MODEL_FILE
 from vqtok.tokens.file import check_values
 from vqtok.tokens.stored import GridOptions, StoredTokens, find_tokens
@@ -61,14 +59,13 @@ def measure(
     on_progress: Progress = no_progress,
 ) -> Measurement:
     """What `vqtok stats` does. With no inputs, the models' recorded validation figures."""
-    realisms = [*realism] if isinstance(realism, Iterable) else [] if realism is None else [realism]
+    realisms = [] if realism is None else as_list(realism)
     for value in realisms:
         check_realism(value)
-    others = [against] if isinstance(against, str | os.PathLike | Url) else against or []
-    folders = list({identity(path): path for path in map(on_disk, others)}.values())
+    folders = list({identity(path): path for path in map(on_disk, as_list(against or []))}.values())
     options = ReadOptions(size, filter or "lanczos", background, frame, max_pixels, buckets)
     paths = input_paths(inputs)
-    named = [models] if isinstance(models, str) or not isinstance(models, Sequence) else models
+    named = as_list(models)
     said = kind or ("tokens" if shape or offset else "images" if against else None)
     result = Measurement(said if said and paths else subject_of(paths), paths, options)
     selection = Selection(

@@ -14,6 +14,7 @@ from vqtok.storage.locations import Location, PathLike, on_disk, settled
 from vqtok.storage.remote import Url
 from vqtok.tokens.collection import Layout
 from vqtok.tokens.file import TOKEN_SUFFIXES, check_token_suffix
+from vqtok.tokens.parquet import is_parquet
 
 
 class EncodeTarget(NamedTuple):
@@ -84,7 +85,7 @@ def decode_target(
         picture = on_disk(output or on_disk(paths[0]).with_suffix(f".decoded.{format or 'png'}"))
         check_picture_format(picture)
         return DecodeTarget(picture, None, _chosen_suffix(picture, format, "png"))
-    folders = [path for path in paths if path.is_dir() or path.suffix.lower() == ".parquet"]
+    folders = [path for path in paths if path.is_dir() or is_parquet(path)]
     if output is None and folders:
         raise UsageError(
             f"{folders[0]}: its pictures need a folder. Name one, as in `output='out/'`."

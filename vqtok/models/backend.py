@@ -1,6 +1,5 @@
 """What the Tokenizer needs from any kind of model. Nothing above it looks at a model's layers."""
 
-from collections.abc import Iterator
 from typing import Protocol
 
 import torch
@@ -78,11 +77,6 @@ def _sums(tensor: Tensor) -> Tensor:
         _SAME_SIZE.get(values.element_size(), torch.uint8)
     )
     return torch.cat([bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)])
-
-
-def whole_batches(count: int, pixels: int, limits: BatchLimits) -> Iterator[slice]:
-    size = max(1, limits.pixels // max(1, pixels))
-    return (slice(start, start + size) for start in range(0, count, size))
 
 
 def whole_input(pixels: Tensor, stride: int, low: int = -1) -> Tensor:

@@ -109,13 +109,13 @@ def model_of(
 
 def recorded_model(path: Location) -> ModelName | None:
     """The model of a pack, export, token folder or token file. None if it is none of those."""
+    if (isinstance(path, Url) or path.is_dir()) and (collection := Collection.read(path)):
+        return collection.model
     if files := export_files(path):
         return read_export(files[0]).record.model
     if isinstance(path, Url):
-        return index.model if (index := Collection.read(path)) else None
+        return None
     if path.is_dir():
-        if collection := Collection.read(path):
-            return collection.model
         models = {info.model.fingerprint: info.model for _, info in described_files(path)}
         return models.popitem()[1] if len(models) == 1 else None
     if path.suffix.lower() in TOKEN_SUFFIXES:

@@ -1,17 +1,17 @@
 """Whether a network still is what a model file can describe, which is weights and no code."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vqtok.devices import device_of
 from vqtok.errors import UsageError, cause_of
 from vqtok.models.autoencoder import Autoencoder
 from vqtok.nn import CodebookUpdate, Cosine, FiniteScalarQuantizer, Quantizer, VectorQuantizer
 
-Settings = dict[str, Any]  # keys of a ModelConfig
+ConfigValues = dict[str, Any]  # some of a ModelConfig's
 
 _LEAST_AGREEMENT = 0.99  # near-ties may fall either way
 
@@ -33,7 +33,7 @@ def check_storable(network: Autoencoder, name: str) -> None:
 
 
 @torch.no_grad()
-def storable_settings(quantizer: Quantizer) -> list[Settings]:
+def storable_settings(quantizer: Quantizer) -> list[ConfigValues]:
     """Those of the built-in quantizers that act as this one does outside training."""
     name, was_training = type(quantizer).__name__, quantizer.training
     try:
@@ -54,8 +54,8 @@ def storable_settings(quantizer: Quantizer) -> list[Settings]:
     return found
 
 
-def _matches(quantizer: Quantizer) -> Iterator[Settings]:
-    device = next((t.device for t in chain(quantizer.parameters(), quantizer.buffers())), "cpu")
+def _matches(quantizer: Quantizer) -> Iterator[ConfigValues]:
+    device = device_of(quantizer)
     codes = quantizer.codes_of(torch.arange(quantizer.size, device=device)).float()
     (size, dim), generator = codes.shape, torch.Generator().manual_seed(0)
     noise = torch.randn(2, 8, 32, dim, generator=generator, device="cpu").to(device)
@@ -72,7 +72,7 @@ def _matches(quantizer: Quantizer) -> Iterator[Settings]:
             yield {"codebook_size": size, "latent_dim": dim, **settings}
 
 
-def _built_in(quantizer: Quantizer, codes: Tensor) -> Iterator[tuple[Settings, Quantizer]]:
+def _built_in(quantizer: Quantizer, codes: Tensor) -> Iterator[tuple[ConfigValues, Quantizer]]:
     if isinstance(quantizer, FiniteScalarQuantizer):
         levels = tuple(quantizer.levels.tolist())
         yield {"levels": levels}, FiniteScalarQuantizer(levels)

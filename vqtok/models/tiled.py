@@ -25,7 +25,7 @@ def encode(network: Autoencoder, encoder: Encoder, pixels: Tensor, limits: Batch
     rows, columns = -(-height // stride), -(-width // stride)
     grids = torch.empty(count, rows, columns, dtype=torch.int64, device=pixels.device)
     side = max(1, limits.tile_size // stride)
-    batches = limits.batches(count, rows * stride, columns * stride)
+    batches = limits.batches(count, limits.tile_pixels(rows * stride, columns * stride))
     parts = list(product(batches, tiles(rows, columns, side, network.encoder.halo)))
 
     @torch.no_grad()  # for an inference thread
@@ -60,7 +60,7 @@ def decode(
     pixels = torch.empty(count, height, width, 3, dtype=torch.uint8, device=grids.device)
     side = max(1, limits.tile_size // stride)
     with full_precision(limits.device):
-        for batch in limits.batches(count, rows * stride, columns * stride):
+        for batch in limits.batches(count, limits.tile_pixels(rows * stride, columns * stride)):
             for down, across in tiles(rows, columns, side, decoder.halo):
                 indices = grids[batch, down.read, across.read].to(limits.device)
                 codes = network.quantizer.codes_of(indices)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from vqtok.errors import VqtokError
 from vqtok.models.autoencoder import to_levels
-from vqtok.models.backend import whole_batches, whole_input
+from vqtok.models.backend import whole_input
 from vqtok.models.config import Layer, VqganConfig
 from vqtok.models.file import ModelInfo, Precision, Weights, edited_info
 from vqtok.nn import vqgan as layers
@@ -16,7 +16,7 @@ from vqtok.runtime.batching import BatchLimits
 from vqtok.runtime.precision import full_precision
 
 _CPU_BATCH_PIXELS = 1 << 17
-# Eight fp32 maps of 128 channels: twice what a pass holds at once.
+# Eight fp32 maps of 128 channels: twice what a batch holds at once.
 _BYTES_A_PIXEL = 8 * 4 * 128
 
 
@@ -78,7 +78,7 @@ class VqganBackend:
     def encode(self, pixels: Tensor, limits: BatchLimits, precision: Precision) -> Tensor:
         config, grids = self.network.config, []
         with full_precision(limits.device):
-            for batch in whole_batches(len(pixels), pixels[0].numel() // 3, limits):
+            for batch in limits.batches(len(pixels), pixels[0].numel() // 3):
                 padded = whole_input(
                     pixels[batch].to(limits.device), config.stride, config.pixel_range[0]
                 )
@@ -96,7 +96,7 @@ class VqganBackend:
     ) -> Tensor:
         (width, height), pictures = size, []
         with full_precision(limits.device):
-            for batch in whole_batches(len(grids), width * height, limits):
+            for batch in limits.batches(len(grids), width * height):
                 pixels = self.network.pixels_of(
                     grids[batch].to(limits.device), self._dtype(precision)
                 )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vqtok.errors import UsageError, VqtokError, cause_of
 from vqtok.images.options import Filter
 from vqtok.models.autoencoder import to_levels
-from vqtok.models.backend import whole_batches, whole_input
+from vqtok.models.backend import whole_input
 from vqtok.models.config import WrappedConfig
 from vqtok.models.file import ModelInfo, Precision
 from vqtok.runtime.batching import BatchLimits
@@ -38,7 +38,7 @@ class Wrapped:
         stride, size, grids = self._config.stride, self._config.codebook_size, []
         floats = (t.dtype for t in self.network.parameters() if t.is_floating_point())
         dtype = next(floats, torch.float32)
-        for batch in whole_batches(len(pixels), pixels[0].numel() // 3, limits):
+        for batch in limits.batches(len(pixels), pixels[0].numel() // 3):
             padded = whole_input(pixels[batch].to(limits.device), stride)
             count, _, height, width = padded.shape
             given = padded.to(dtype).contiguous()
@@ -65,7 +65,7 @@ class Wrapped:
         precision: Precision,
     ) -> Tensor:
         (width, height), stride, pictures = size, self._config.stride, []
-        for batch in whole_batches(len(grids), width * height, limits):
+        for batch in limits.batches(len(grids), width * height):
             count, rows, columns = (given := grids[batch].to(limits.device)).shape
             pixels = self._call(
                 "decode", given, (count, 3, rows * stride, columns * stride), precision

@@ -49,9 +49,11 @@ class BatchLimits(NamedTuple):
         pixels, threads = min(one.pixels for one in several), min(one.threads for one in several)
         return several[0]._replace(pixels=pixels, threads=threads)
 
-    def batches(self, count: int, height: int, width: int) -> list[slice]:
-        tile = (min(max(side, 1), self.tile_size) for side in (height, width))
-        size = max(1, self.pixels // math.prod(tile))
+    def tile_pixels(self, height: int, width: int) -> int:
+        return math.prod(min(max(side, 1), self.tile_size) for side in (height, width))
+
+    def batches(self, count: int, pixels_each: int) -> list[slice]:
+        size = max(1, self.pixels // max(1, pixels_each))
         return [slice(start, start + size) for start in range(0, count, size)]
 
 

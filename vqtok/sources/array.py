@@ -37,8 +37,8 @@ def _parts(
 ) -> Iterator[Pixels | np.ndarray]:
     size = math.prod(first.shape)
     starts = (first.offset + number * size for number in numbers)
-    if not listing.is_remote and (span := listing.span(member)):
-        yield from (Pixels(span.path, first._replace(offset=span.offset + n)) for n in starts)
+    if not listing.is_remote and (place := listing.byte_range(member)):
+        yield from (Pixels(place.path, first._replace(offset=place.offset + n)) for n in starts)
         return
     if size > MAX_MEMBER_BYTES:
         raise VqtokError(

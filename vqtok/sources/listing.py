@@ -81,7 +81,7 @@ class Listing:
         """A sort key for the order that is cheapest to read."""
         return member
 
-    def span(self, member: int) -> ByteRange | None:
+    def byte_range(self, member: int) -> ByteRange | None:
         """Where its bytes lie, if a worker can read them from there."""
         return ByteRange(self.place(member))
 
@@ -108,7 +108,7 @@ class Listing:
         pass
 
     def content(self, member: int, most: int) -> bytes | ByteRange:
-        return self.span(member) or self.read(member, most)
+        return self.byte_range(member) or self.read(member, most)
 
     def array(self, member: int) -> ArrayPlace:
         head = io.BytesIO(self.read(member, HEAD_BYTES))

@@ -11,7 +11,7 @@ import numpy as np
 from vqtok.errors import TryAgain, UsageError, VqtokError
 from vqtok.images.options import ReadOptions
 from vqtok.images.read import Picture, digest_of, read_picture, short_side
-from vqtok.images.write import is_named_as_ours, stamp_in
+from vqtok.images.write import is_named_as_ours, read_stamp, stamp_in
 from vqtok.limits import TooManyPixels
 from vqtok.runtime.workers import Submitted, Workers
 from vqtok.sources.annotation import Annotation, annotate
@@ -90,6 +90,12 @@ def is_ours(sample: Sample, content: Content) -> bool:
     if not (sample.may_be_ours and isinstance(content, bytes)):
         return False
     return bool(stamp_in(content)) or is_named_as_ours(sample.place)
+
+
+def is_our_file(sample: Sample) -> bool:
+    """As `is_ours`, for a sample whose bytes have not been loaded."""
+    place = sample.place
+    return sample.may_be_ours and (is_named_as_ours(place) or bool(read_stamp(place)))
 
 
 def is_small(sample: Sample, content: bytes | np.ndarray, selection: Selection) -> bool:

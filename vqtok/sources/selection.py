@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from vqtok.errors import UsageError
-from vqtok.storage.inputs import Inputs
+from vqtok.storage.inputs import Inputs, as_list
 from vqtok.storage.locations import expanded
 
 Names = str | Sequence[str]
@@ -71,10 +71,7 @@ def listed(names: Names | Inputs | None, separator: str | None = None) -> tuple[
     """A repeatable option's values. The word none gives an empty list."""
     if names is None:
         return None
-    values = [
-        str(n)
-        for n in (names if isinstance(names, Sequence) and not isinstance(names, str) else [names])
-    ]
+    values = list(map(str, as_list(names)))
     if separator:
         values = [part.strip() for value in values for part in value.split(separator)]
     found = tuple(dict.fromkeys(filter(None, values)))

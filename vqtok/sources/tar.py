@@ -100,7 +100,7 @@ class Tar(Listing):
         entry = self.entries[member]
         return entry.offset if self._spool and not isinstance(entry, str) else member
 
-    def span(self, member: int) -> ByteRange | None:
+    def byte_range(self, member: int) -> ByteRange | None:
         entry = self._entry(member)
         is_plain = not (self._spool or entry.sparse or self.is_remote)
         return ByteRange(self.path, entry.offset, entry.size) if is_plain else None

@@ -38,7 +38,7 @@ class Zip(Listing):
     def size(self, member: int) -> int:
         return self._members[member].file_size
 
-    def span(self, member: int) -> None:
+    def byte_range(self, member: int) -> None:
         return None
 
     @contextmanager

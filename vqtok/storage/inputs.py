@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vqtok.errors import UsageError, VqtokError, reading
 from vqtok.storage.locations import Location, PathLike, expanded
@@ -25,10 +25,14 @@ class Folder(NamedTuple):
     stats: dict[str, Stat] | None = None  # of its files, which a store gives with their names
 
 
+def as_list(value: Any) -> list[Any]:
+    """An argument that may be one value or several. A string is one."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
 def input_paths(inputs: Inputs) -> list[Location]:
     """The inputs in order, each existing, and none repeated or inside another."""
-    given = [inputs] if isinstance(inputs, str | os.PathLike | Url) else inputs
-    found = [path for spec in given for path in expanded(spec)]
+    found = [path for spec in as_list(inputs) for path in expanded(spec)]
     at_once(Url.exists, [path for path in found if isinstance(path, Url)])
     paths: dict[tuple[str, ...], Location] = {}
     for path in found:

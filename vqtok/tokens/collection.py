@@ -82,9 +82,14 @@ class Collection(Record):
         return tuple(dict.fromkeys((*(SPLITS if self.has_hashed_splits else ()), *self.splits)))
 
     @property
+    def records_inputs(self) -> bool:
+        """Version 1 recorded neither its inputs nor its fields."""
+        return bool(self.inputs or self.places)
+
+    @property
     def field_names(self) -> tuple[str, ...]:
-        """Version 1 did not list its fields, and knew only these."""
-        return self.fields if self.inputs or self.places else ("cls", "json", "txt")
+        """Version 1 knew only these."""
+        return self.fields if self.records_inputs else ("cls", "json", "txt")
 
     def save(self, folder: Path) -> None:
         """As a token folder's record."""

@@ -1,7 +1,6 @@
 """Packs: many grids in a few shards, listed by an index."""
 
 import operator
-import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from vqtok.errors import UsageError, VqtokError, damaged
+from vqtok.storage.inputs import as_list
 from vqtok.storage.locations import Location, PathLike, expanded, files_in, identity
-from vqtok.storage.remote import Url
 from vqtok.tokens.collection import PACK_INDEX, Collection, ShardEntry
 from vqtok.tokens.info import Encoded, TokenInfo
 from vqtok.tokens.shard import COLUMNS, ROWS, Shard, split_code, split_codes
@@ -164,8 +163,8 @@ class Packs:
 
 def pack_locations(packs: PathLike | Sequence[PathLike]) -> list[Location]:
     """One pack, a list of them or a pattern."""
-    specs = [packs] if isinstance(packs, str | os.PathLike | Url) else packs
-    return list({identity(path): path for spec in specs for path in expanded(spec)}.values())
+    found = (path for spec in as_list(packs) for path in expanded(spec))
+    return list({identity(path): path for path in found}.values())
 
 
 def _listed_count(entry: ShardEntry, split: str | None, hashed: bool) -> int | None:

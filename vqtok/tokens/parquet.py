@@ -30,7 +30,7 @@ _COLUMNS = {
     "split": "string",
     **dict.fromkeys(("width", "height"), "int32"),
 }
-_PART = re.compile(r"(.+)-\d{5}-of-(\d{5})\.parquet")
+_SPLIT_FILE = re.compile(r"(.+)-\d{5}-of-(\d{5})\.parquet")
 _GROUP_TOKENS, _GROUP_ROWS = 1 << 22, 1 << 14
 _READ_ROWS = 256
 
@@ -39,7 +39,7 @@ class ExportRecord(Shared, Record):
     KIND: ClassVar[str] = "export"
 
 
-class Columns(NamedTuple):
+class ExportColumns(NamedTuple):
     """What an export holds besides its tokens."""
 
     record: ExportRecord
@@ -52,7 +52,7 @@ class Columns(NamedTuple):
         """A field that is named like another column, such as `width`, gets a prefix."""
         columns: dict[str, str] = {}
         for field in self.fields:
-            name = valid_text(field)
+            name = _valid_text(field)
             while name in ("tokens", *_COLUMNS, *columns) or (
                 name != field and name in self.fields
             ):
@@ -66,13 +66,15 @@ class Columns(NamedTuple):
         wanted = {"view": self.has_views, "split": self.has_splits}
         types = {name: kind for name, kind in _COLUMNS.items() if wanted.get(name, True)}
         types |= dict.fromkeys(self.field_columns(), "string")
-        label = {"names": list(map(valid_text, self.classes)), "_type": "ClassLabel"}
+        label = {"names": list(map(_valid_text, self.classes)), "_type": "ClassLabel"}
         features = {"info": {"features": {"label": label} if self.classes else {}}}
         metadata = {"huggingface": json.dumps(features), "vqtok": self.record.to_json()}
         return pa.schema({"tokens": pa.list_(pa.int32()), **types}, metadata)
 
 
-def write_parquet(path: Path, columns: Columns, samples: Iterable[tuple[Encoded, int, str]]) -> int:
+def write_parquet(
+    path: Path, columns: ExportColumns, samples: Iterable[tuple[Encoded, int, str]]
+) -> int:
     """Each sample comes with its label and its split. Returns the number of rows."""
     import pyarrow as pa
     import pyarrow.parquet
@@ -103,15 +105,15 @@ def _row_groups(
         shared = {
             "rows": grids.shape[1],
             "columns": grids.shape[2],
-            "name": valid_text(encoded.name),
-            "caption": valid_text(caption_in(info.texts)),
+            "name": _valid_text(encoded.name),
+            "caption": _valid_text(caption_in(info.texts)),
             "label": label,
-            "split": valid_text(split),
+            "split": _valid_text(split),
             "width": info.width,
             "height": info.height,
         }
         for column, field in fields.items():
-            shared[column] = valid_text(info.texts[field]) if field in info.texts else None
+            shared[column] = _valid_text(info.texts[field]) if field in info.texts else None
         rows += [shared | {"tokens": grid.ravel(), "view": n} for n, grid in enumerate(grids)]
         tokens += grids.size
         if tokens >= _GROUP_TOKENS or len(rows) >= _GROUP_ROWS:
@@ -121,7 +123,7 @@ def _row_groups(
         yield rows
 
 
-def valid_text(text: str) -> str:
+def _valid_text(text: str) -> str:
     """A file name need not be UTF-8, but parquet's strings must."""
     return text.encode(errors="backslashreplace").decode()
 
@@ -192,6 +194,10 @@ class ExportFile(NamedTuple):
                     yield grid, info, row.get("view", 0)
 
 
+def is_parquet(path: Location) -> bool:
+    return path.suffix.lower() == ".parquet" and not path.is_dir()
+
+
 def parquet_files(folder: Location) -> list[Location]:
     if isinstance(folder, Url):
         names = list(folder.files())
@@ -201,7 +207,7 @@ def parquet_files(folder: Location) -> list[Location]:
     return [folder / n for n in sorted(names) if suffix_of(n) == ".parquet" and not is_hidden(n)]
 
 
-def part_name(split: str, number: int, count: int) -> str:
+def split_file_name(split: str, number: int, count: int) -> str:
     return f"{split}-{number:05}-of-{count:05}.parquet"
 
 
@@ -209,17 +215,17 @@ def export_files(path: Location) -> list[Location]:
     """The files of the export that `path` is, whether a file or a folder. Empty if it is none."""
     if path.is_dir():
         found = parquet_files(path / DATA_FOLDER) or parquet_files(path)
-        files = [file for file in found if _PART.fullmatch(file.name)]
+        files = [file for file in found if _SPLIT_FILE.fullmatch(file.name)]
     else:
-        files = [path] if path.suffix.lower() == ".parquet" and path.exists() else []
+        files = [path] if is_parquet(path) and path.exists() else []
     return files if files and ExportFile.read(files[0]) else []
 
 
 def missing_files(files: Sequence[Location]) -> Iterator[VqtokError]:
     """Those that the names of an export's files promise."""
-    parts = filter(None, (_PART.fullmatch(file.name) for file in files))
-    promised = {(part[1], int(part[2])) for part in parts}
-    names = {part_name(split, n, count) for split, count in promised for n in range(count)}
+    matches = filter(None, (_SPLIT_FILE.fullmatch(file.name) for file in files))
+    promised = {(match[1], int(match[2])) for match in matches}
+    names = {split_file_name(split, n, count) for split, count in promised for n in range(count)}
     for name in sorted(names - {file.name for file in files}):
         yield VqtokError(f"{files[0].parent / name}: is missing. Copy or export it again.")
 
@@ -227,7 +233,7 @@ def missing_files(files: Sequence[Location]) -> Iterator[VqtokError]:
 def export_folder(path: Location) -> Location:
     """The export that `path` is part of, which may hold its model. Otherwise `path` itself."""
     whole = path if isinstance(path, Url) else path.absolute()
-    data = whole.parent if _PART.fullmatch(whole.name) else whole
+    data = whole.parent if _SPLIT_FILE.fullmatch(whole.name) else whole
     return data.parent if data.name == DATA_FOLDER and not Collection.read(data) else path
 
 

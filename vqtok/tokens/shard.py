@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from vqtok.storage.records import (
     safetensors_bytes,
 )
 from vqtok.storage.remote import Url
-from vqtok.tokens.collection import ShardEntry
+from vqtok.tokens.collection import Collection, ShardEntry
 from vqtok.tokens.file import check_values
 from vqtok.tokens.info import Encoded, ModelName, Preprocessing, TokenInfo
 from vqtok.tokens.splits import SPLITS
@@ -47,6 +47,15 @@ class Shared(Part):
     stride: Stride
     codebook_size: CodebookSize
     preprocessing: Preprocessing
+
+    @classmethod
+    def of(cls, index: Collection) -> Self:
+        return cls(
+            model=index.model,
+            stride=index.stride,
+            codebook_size=index.codebook_size,
+            preprocessing=index.preprocessing,
+        )
 
 
 class ShardInfo(Record):

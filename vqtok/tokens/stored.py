@@ -22,6 +22,7 @@ from vqtok.tokens.parquet import (
     DATA_FOLDER,
     export_files,
     export_folder,
+    is_parquet,
     missing_files,
     read_export,
 )
@@ -81,7 +82,7 @@ def _all_tokens(
         found = True
         if isinstance(path, VqtokError):
             yield path
-        elif path.suffix.lower() == ".parquet" and not path.is_dir():
+        elif is_parquet(path):
             yield from _export_tokens(path, name, options, exported)
         elif isinstance(path, Url) or path.is_dir():
             yield from _pack_tokens(Pack(path, options.split, in_order=True), name, options)
@@ -111,15 +112,15 @@ def _token_paths(
     """Each token file with its name, and each pack or parquet file with the prefix of its names."""
     for path, name in zip(paths, input_names(paths), strict=True):
         prefix = "" if len(paths) == 1 else f"{name}/"
-        if path.suffix.lower() == ".parquet" and not path.is_dir():
+        if is_parquet(path):
             yield "", path
             continue
         if isinstance(path, Url):
-            if not (parts := [path] if (path / PACK_INDEX).exists() else export_files(path)):
+            if not (found := [path] if (path / PACK_INDEX).exists() else export_files(path)):
                 raise UsageError(
                     f"{path}: is not a pack or an export. Copy other tokens to a disk first."
                 )
-            yield from ((prefix, part) for part in (*missing_files(parts), *parts))
+            yield from ((prefix, one) for one in (*missing_files(found), *found))
             continue
         if not path.is_dir():
             yield name, path

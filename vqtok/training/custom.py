@@ -63,13 +63,15 @@ class CustomParts(NamedTuple):
     @contextmanager
     def seeded(self, device: torch.device, *numbers: int) -> Iterator[None]:
         """Their random draws follow from these numbers, so a resumed run draws the same."""
+        if self.quantizer is None and self.estimator is None:
+            yield
+            return
         is_cuda = device.type == "cuda"
-        with torch.random.fork_rng([device] if is_cuda else [], enabled=bool(self.names())):
-            if self.names():
-                seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
-                torch.default_generator.manual_seed(seed)
-                if is_cuda:
-                    torch.cuda.manual_seed(seed)
+        seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+        with torch.random.fork_rng([device] if is_cuda else []):
+            torch.default_generator.manual_seed(seed)
+            if is_cuda:
+                torch.cuda.manual_seed(seed)
             yield
 
 

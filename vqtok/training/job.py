@@ -12,7 +12,7 @@ import torch
 from vqtok.distributed import process_group
 from vqtok.errors import UsageError, damaged, require_extra
 from vqtok.models.catalog import ModelSpec
-from vqtok.models.file import StoredModel
+from vqtok.models.file import StoredModel, Weights
 from vqtok.models.probe import choose_device
 from vqtok.models.storable import check_storable
 from vqtok.nn import GradientEstimator, Quantizer
@@ -162,7 +162,8 @@ def train(
         def validate_now() -> Entry:
             if quantizer is not None:  # training may have shown what the first test could not
                 check_storable(learner.network, str(run.path))
-            return curve_point(_as_tokenizer(learner), data.validation, lpips)
+            tokenizer = _as_tokenizer(learner, learner.model_weights())
+            return curve_point(tokenizer, data.validation, lpips)
 
         hooks = Hooks(validate_now, on_progress, logs, on_warning)
         end = run_steps(learner, data, run, saved.model_copy(update={"recipe": settings}), hooks)
@@ -174,9 +175,8 @@ def train(
         return _finish(learner, data, inventory, lpips, run, end) if group.is_main else None
 
 
-def _as_tokenizer(learner: Learner) -> Tokenizer:
-    """The model that the run would save now."""
-    model = StoredModel.of("", learner.network.config, learner.model_weights())
+def _as_tokenizer(learner: Learner, weights: Weights) -> Tokenizer:
+    model = StoredModel.of("", learner.network.config, weights)
     tokenizer = Tokenizer.of(model, learner.device)
     tokenizer.precision = "fp32"  # since the figures are stored
     return tokenizer
@@ -193,7 +193,7 @@ def _finish(
     recipe, config, weights = learner.recipe, learner.network.config, learner.model_weights()
     name = recipe.name or run.path.resolve().name
     realism = _DEFAULT_REALISM * config.has_dial if recipe.realism is None else recipe.realism
-    tokenizer = _as_tokenizer(learner)
+    tokenizer = _as_tokenizer(learner, weights)
     figures, pairs = validate(tokenizer, data.validation, lpips)
     training = {
         "recipe": end.recipe,

@@ -5,7 +5,6 @@ from itertools import islice
 from pathlib import Path
 
 from vqtok.errors import UsageError, VqtokError
-from vqtok.images.write import is_named_as_ours, read_stamp
 from vqtok.jobs.encode.files import open_folder
 from vqtok.jobs.encode.model import ChosenModel
 from vqtok.jobs.encode.pack import plan_pack
@@ -14,7 +13,7 @@ from vqtok.jobs.encode.settings import Settings
 from vqtok.jobs.tally import Tally
 from vqtok.jobs.targets import EncodeTarget
 from vqtok.sources.annotation import Annotation, annotate
-from vqtok.sources.read_ahead import is_small
+from vqtok.sources.read_ahead import is_our_file, is_small
 from vqtok.sources.reader import Visit
 from vqtok.sources.sample import OUR_PICTURES, SMALL_PICTURES, Sample, load
 from vqtok.sources.scan import Scan
@@ -66,7 +65,7 @@ def _meaning(sample: Sample, scan: Scan, tally: Tally) -> Annotation | None:
     try:
         if sample.problem:
             raise VqtokError(sample.problem)
-        if sample.may_be_ours and (is_named_as_ours(sample.place) or read_stamp(sample.place)):
+        if is_our_file(sample):
             tally.account.passed_over[OUR_PICTURES] += 1
         elif selection.min_size and is_small(sample, load(sample.content, sample.place), selection):
             tally.account.passed_over[SMALL_PICTURES] += 1

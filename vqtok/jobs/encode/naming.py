@@ -80,8 +80,8 @@ def scan_inputs(
             found[root] = _recognised(
                 root, members[root], roots[root], given, stored, known, request.append
             )
-            if found[root] and record and not (record.places or record.inputs):
-                unknown_inputs.pop()  # version 1 did not record its inputs at all
+            if found[root] and record and not record.records_inputs:
+                unknown_inputs.pop()
     earlier = next(filter(None, found.values()), None)
     is_known = earlier is not None or any(_key(path) in known for path in paths)
     prefixes = {

@@ -82,7 +82,7 @@ def make_pack(
 
 
 def _fields(pack: PackFolder) -> set[str]:
-    if pack.index and not (pack.index.inputs or pack.index.places):  # version 1 did not list them
+    if pack.index and not pack.index.records_inputs:
         with suppress(VqtokError):
             return {
                 field for sample in Pack(pack.path, in_order=True) for field in sample.info.texts

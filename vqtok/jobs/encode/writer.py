@@ -16,12 +16,7 @@ class PackWriter:
         self, folder: Location, wanted: PackIndex, model: ChosenModel, *, exists: bool
     ) -> None:
         self.folder, self.wanted, self.model, self._exists = folder, wanted, model, exists
-        self._shared = Shared(
-            model=wanted.model,
-            stride=wanted.stride,
-            codebook_size=wanted.codebook_size,
-            preprocessing=wanted.preprocessing,
-        )
+        self._shared = Shared.of(wanted)
 
     def write_shard(self, samples: Sequence[Packed]) -> ShardEntry:
         if not self._exists:
